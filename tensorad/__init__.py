@@ -1,0 +1,53 @@
+"""tensorad: automatic differentiation of NumPy-style Python, replayed as native code."""
+
+from math import e, inf, nan, pi
+
+import numpy as _np
+
+import tensorad._autodiff.backward
+import tensorad._ops.indexing
+from tensorad import cuda, data, memory, nn, optim, random
+from tensorad._autodiff.transforms import grad, value_and_grad
+from tensorad._backend.device import Device, current_device, device, set_default_device
+from tensorad._backend.errors import DeviceError
+from tensorad._core.mode import no_grad
+from tensorad._core.tensor import Tensor
+from tensorad._ops import creation as _creation
+from tensorad._ops import elementwise as _elementwise
+from tensorad._ops import linalg as _linalg
+from tensorad._ops import reduction as _reduction
+from tensorad._ops import shape as _shape
+from tensorad._ops.creation import *
+from tensorad._ops.elementwise import *
+from tensorad._ops.linalg import *
+from tensorad._ops.reduction import *
+from tensorad._ops.shape import *
+
+del tensorad  # the name that the two imports for their hooks left behind
+
+__version__ = "0.1.0"
+
+newaxis = None
+bool = _np.bool_
+int8, int16, int32, int64 = _np.int8, _np.int16, _np.int32, _np.int64
+uint8, uint16, uint32, uint64 = _np.uint8, _np.uint16, _np.uint32, _np.uint64
+float16, float32, float64 = _np.float16, _np.float32, _np.float64
+complex64, complex128 = _np.complex64, _np.complex128
+
+
+class CompileWarning(UserWarning):
+    pass
+
+
+__all__ = [
+    "CompileWarning", "Device", "DeviceError", "Tensor", "bool", "compile", "complex64",
+    "complex128", "cuda", "current_device", "data", "device", "e", "float16", "float32", "float64",
+    "grad", "inf", "int8", "int16", "int32", "int64", "memory", "nan", "newaxis", "nn", "no_grad",
+    "optim", "pi", "random", "set_default_device", "uint8", "uint16", "uint32", "uint64",
+    "value_and_grad",
+]  # fmt: skip
+__all__ += _creation.__all__
+__all__ += _elementwise.__all__
+__all__ += _linalg.__all__
+__all__ += _reduction.__all__
+__all__ += _shape.__all__

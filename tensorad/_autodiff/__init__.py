@@ -1,0 +1,1 @@
+"""Reverse mode, and the transforms made of it."""

@@ -1,0 +1,82 @@
+"""The NumPy backend."""
+
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.dtypes import DType
+from tensorad._backend.layout import Layout, Shape
+from tensorad._backend.pool import Block, Pool
+from tensorad._backend.protocol import Array, Backend, MemoryStats
+
+_NO_CONTEXT = nullcontext()
+
+
+class NumPyBackend(Backend):
+    """Arrays in host memory."""
+
+    name = "cpu"
+    xp = np
+    # A loan from the pool costs a few microseconds. It pays once a fresh buffer would have to
+    # be faulted in page by page, which malloc spares the small ones.
+    small = 16384
+
+    def __init__(self) -> None:
+        self.pool = Pool()
+
+    def activate(self) -> AbstractContextManager[Any]:
+        return _NO_CONTEXT
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        size = prod(shape)
+        if size < self.small:
+            return np.empty(shape, dtype)
+        return self.pool.lend(shape, dtype, size * dtype.itemsize)
+
+    def copy(self, array: Array) -> Array:
+        if array.size < self.small:
+            return np.array(array, order="C")
+        return super().copy(array)
+
+    def from_host(self, array: np.ndarray) -> Array:
+        return self.copy(array)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.array(array, order="C")
+
+    def contiguous(self, array: Array) -> Array:
+        flags = array.flags
+        return array if flags.c_contiguous and flags.aligned else self.copy(array)
+
+    def window(self, array: Array, layout: Layout) -> Array:
+        shape, strides, offset = layout
+        if 0 in shape:
+            return np.empty(shape, array.dtype)
+        width = array.itemsize
+        return np.ndarray(shape, array.dtype, array, offset * width, [s * width for s in strides])
+
+    def is_exclusive(self, array: Array) -> bool:
+        # Views refer to the array that owns the buffer, so its count covers them. `local` shows
+        # what a variable alone counts as, under this interpreter and any tracer.
+        local = object()
+        return (
+            getrefcount(array) == getrefcount(local) + 1
+            and type(array) is np.ndarray
+            and (array.base is None or type(array.base) is Block)
+            and array.flags.carray
+        )
+
+    def stats(self) -> MemoryStats:
+        return self.pool.stats()
+
+    def release(self) -> None:
+        self.pool.trim(0)
+
+    def trim(self) -> None:
+        self.pool.trim(Backend.cache_limit)
+
+
+CPU = NumPyBackend()

@@ -1,0 +1,179 @@
+"""`apply`: the one place where an op runs and is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.device import current_backend
+from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED
+from tensorad._backend.protocol import Backend
+from tensorad._core.handle import WEAK
+from tensorad._core.mode import Mode, current_mode
+from tensorad._core.node import Node
+from tensorad._core.op import OPS, OUTPUT, Op
+from tensorad._core.protocols import mixed_devices
+from tensorad._core.registry import HOOKS, hook
+from tensorad._core.tensor import Tensor, snapshot, wrap
+
+_ndarray = np.ndarray
+
+# Saving a view pins its root, and the next write to the root would then copy all of it. A view
+# this many times smaller than its root is copied instead.
+_PIN_RATIO = 4
+
+
+@hook
+def apply(op: Op, *operands: Any, **params: Any) -> Any:
+    """Run `op` at once, and record it for the derivative graph and the active readers."""
+    backend: Backend | None = None
+    arrays = []
+    nodes: list[Node | None] = []
+    tracked = borrowed = False
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            array = operand._array
+            if array is None:
+                array = operand._value()
+            if operand._backend is not backend:
+                if backend is not None:
+                    return apply(op, *_conform(op, operands), **params)
+                backend = operand._backend
+            if operand._kind == WEAK and len(operands) > 1:
+                return apply(op, *_conform(op, operands), **params)
+            node = operand._node
+            if node is not None:
+                tracked = True
+            arrays.append(array)
+            nodes.append(node)
+            continue
+        if type(operand) not in PYTHON_SCALARS:
+            if type(operand) is not _ndarray or operand.dtype not in SUPPORTED:
+                return apply(op, *_conform(op, operands), **params)
+            borrowed = True
+        arrays.append(operand)
+        nodes.append(None)
+    if backend is None:
+        backend = current_backend()
+
+    mode = current_mode()
+    tracked = tracked and mode.grad
+    if tracked and not op.differentiable and op.composite is not None:
+        return op.composite(*operands, **params)
+    if backend is CPU:
+        out = op.evaluate(CPU, *arrays, **params)
+    elif borrowed or not any(isinstance(operand, Tensor) for operand in operands):
+        return apply(op, *_conform(op, operands, lift=True), **params)
+    else:
+        with backend.activate():
+            out = op.evaluate(backend, *arrays, **params)
+    if "target" in params:  # a transfer: the result is on another device than the operand
+        backend = params["target"]
+
+    if op.outputs > 1:
+        results = [wrap(array, backend) for array in out]
+        for reader in mode.readers:
+            reader.read(op, operands, params, results)
+        return results
+    result = wrap(out, backend)
+    for reader in mode.readers:
+        reader.read(op, operands, params, (result,))
+    if tracked and op.differentiable:
+        dtype = out.dtype
+        if dtype.kind == "f":
+            inputs = tuple(nodes)
+            result._node = node = Node(op, inputs, params, out.shape, dtype, backend)
+            if positions := op.saves(inputs):
+                _save(node, positions, operands, result, mode)
+        elif dtype.kind == "c":
+            raise NotImplementedError(
+                f"{op.name}: derivatives through complex values are not supported. Work on the "
+                "real and imaginary parts, or call .detach() first."
+            )
+    return result
+
+
+def _save(
+    node: Node, positions: Sequence[int], operands: Sequence[Any], result: Tensor, mode: Mode
+) -> None:
+    """Keep the values that `node`'s pullback needs, safe from any later write."""
+    saved = node.saved = {}
+    if mode.readers:
+        node.marks = {}
+    for position in positions:
+        value = result if position == OUTPUT else operands[position]
+        if isinstance(value, Tensor):
+            if node.marks is not None:
+                node.marks[position] = value._marks
+            view, backend, value = value._view, value._backend, value._array
+            if view is not None and value.size * _PIN_RATIO <= view.root._array.size:
+                value = backend.copy(value)
+        elif type(value) is _ndarray:
+            value = CPU.copy(value)  # the caller may overwrite it
+        saved[position] = value
+
+
+def _conform(op: Op, operands: Sequence[Any], lift: bool = False) -> list[Any]:
+    """Return the operands as strongly typed tensors on one device, and Python scalars.
+
+    With `lift`, operands that are all Python scalars become tensors too.
+    """
+    backend = common_backend(op.name, operands)
+    values = [
+        operand
+        if isinstance(operand, Tensor) or type(operand) in PYTHON_SCALARS
+        else HOOKS["convert"](op.name, operand, None, backend)
+        for operand in operands
+    ]
+    if lift and not any(isinstance(value, Tensor) for value in values):
+        dtypes = op.operand_dtypes(promotion_types(values)) or [None] * len(values)
+        return [HOOKS["convert"](op.name, *pair, backend) for pair in zip(values, dtypes)]
+    for position, value in enumerate(list(values)):
+        if isinstance(value, Tensor) and value._kind == WEAK:
+            casts = op.operand_dtypes(promotion_types(values))
+            if casts is not None and casts[position] != value.dtype:
+                value = apply(OPS["copy"], value, shape=(), dtype=casts[position])
+            values[position] = snapshot(value).to(backend.name)
+    common_backend(op.name, values)  # a list may have held tensors of another device
+    return values
+
+
+def promotion_types(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Return each operand's dtype, or its Python type where it is weakly typed."""
+    return tuple(
+        [
+            type(operand)
+            if type(operand) in PYTHON_SCALARS
+            else float
+            if isinstance(operand, Tensor) and operand._kind == WEAK
+            else operand.dtype
+            for operand in operands
+        ]
+    )
+
+
+def common_backend(name: str, operands: Sequence[Any]) -> Backend:
+    """Return the device of the tensors among `operands`, or the current one if there are none."""
+    found = weak = None
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            operand._value()
+            if operand._kind == WEAK:
+                weak = operand._backend
+            elif found is None:
+                found = operand._backend
+            elif operand._backend is not found:
+                raise mixed_devices(name, found.name, operand._backend.name)
+    return found or weak or current_backend()
+
+
+def overwrite(op: Op, root: Tensor, *operands: Any, **params: Any) -> None:
+    """Rebind `root` to the result of an overwriting op, in its own buffer if nobody can tell."""
+    root._touch()
+    root._drop_views()
+    if not root._backend.is_exclusive(root._array):
+        root._array = root._backend.copy(root._array)
+    root._rebind(apply(op, root, *operands, **params))

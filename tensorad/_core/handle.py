@@ -1,0 +1,113 @@
+"""The state of a tensor: a handle to a value that never changes.
+
+A write makes a new value and rebinds the handle. The buffer is reused for it only where nothing
+else holds the old value, which nobody can observe.
+
+A view is a handle too. It knows its root (a tensor that is no view) and its layout in the root,
+and caches its value. Rebinding the root drops those caches, so a view never pins the buffer that
+a write wants, and it is read afresh when next needed.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorad._backend.layout import Layout
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.mode import Reader, current_mode
+from tensorad._core.node import LEAF, Node
+from tensorad._core.registry import HOOKS
+
+if TYPE_CHECKING:
+    from tensorad._core.tensor import Tensor
+
+# What a 0-d tensor stands for, which decides how `+=` and promotion treat it.
+COMPUTED = 0  # a NumPy scalar: `+=` makes a new tensor
+ARRAY = 1  # a 0-d array: `+=` writes in place
+WEAK = 2  # a Python float: like COMPUTED, and it adopts the dtype and device that it meets
+
+
+class View(NamedTuple):
+    """How a view was taken from its root."""
+
+    root: Tensor
+    layout: Layout
+    tracked: bool = True
+    """False if derivatives do not flow into the view: it was taken under `no_grad`."""
+    is_data: bool = False
+    """True for `.data` and its views, whose writes are never differentiated."""
+
+
+class Handle:
+    """The fields of a tensor, and the few primitives that change them."""
+
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_backend",
+        "_grad",
+        "_kind",
+        "_marks",
+        "_node",
+        "_version",
+        "_view",
+        "_views",
+    )
+
+    _array: Array  # None in a view whose root has moved on; its memory order is arbitrary
+    _backend: Backend
+    _node: Node | None  # the value's place in the derivative graph
+    _marks: dict[Reader, Any] | None  # never changed in place, since values share it
+    _grad: Tensor | None
+    _kind: int
+    _version: int  # rises with every change but a replay's overwriting of the buffer
+    _view: View | None
+    _views: set[weakref.ref[Any]] | None  # the views that cache a value of this root
+
+    def _value(self) -> Array:
+        """Return the raw array, which the caller must not change."""
+        if self._array is None:
+            HOOKS["refresh_view"](self)
+        return self._array
+
+    def _is_leaf(self) -> bool:
+        return self._node is not None and self._node.op is LEAF
+
+    def _make_leaf(self) -> None:
+        array = self._array
+        params = {"tensor": weakref.ref(self)}
+        self._node = Node(LEAF, (), params, array.shape, array.dtype, self._backend)
+
+    def _touch(self) -> None:
+        """Tell the readers that the value is about to be used other than as an operand."""
+        self._value()
+        for reader in current_mode().readers:
+            reader.touch(self)  # type: ignore[arg-type]
+
+    def _watch(self, view: Handle) -> None:
+        """Note that `view` caches a value of this root."""
+        if self._views is None:
+            self._views = set()
+        self._views.add(weakref.ref(view, self._views.discard))
+
+    def _drop_views(self) -> None:
+        """Make the views of this root read it again."""
+        views = self._views
+        while views:
+            view = views.pop()()
+            if view is not None and view._view is not None:
+                view._array = view._node = view._marks = None
+
+    def _rebind(self, value: Handle) -> None:
+        """Make this root a handle to `value`'s value. A leaf stays the leaf that it is."""
+        value._touch()
+        self._touch()
+        array, marks, node, old = value._array, value._marks, value._node, self._node
+        self._drop_views()
+        self._array, self._marks, self._backend = array, marks, value._backend
+        self._version += 1
+        if old is None or old.op is not LEAF:
+            self._node = node
+        elif old.dtype != array.dtype or old.backend is not self._backend:
+            self._make_leaf()

@@ -1,0 +1,107 @@
+"""The recording state: whether derivatives are tracked, and who else reads the ops."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from tensorad._core.op import Op
+    from tensorad._core.tensor import Tensor
+
+
+class Reader(ABC):
+    """Something that follows every op as it runs, differentiable or not.
+
+    A reader keeps what it knows of a value in the tensor's `_marks`, which travel with the
+    value through assignments and into saved values.
+    """
+
+    @abstractmethod
+    def read(
+        self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
+    ) -> None:
+        """`op` has run. Operands are tensors, Python scalars or a caller's NumPy arrays."""
+
+    @abstractmethod
+    def created(self, tensor: Tensor) -> None:
+        """`tensor` was made from host data."""
+
+    @abstractmethod
+    def touch(self, tensor: Tensor) -> None:
+        """`tensor`'s value is about to be shared, replaced or differentiated without an op."""
+
+    @abstractmethod
+    def grad_accessed(self, tensor: Tensor, writing: bool) -> None:
+        """`tensor.grad` is about to be read or set."""
+
+    @abstractmethod
+    def branched(self, tensor: Tensor) -> None:
+        """Python code is about to depend on the one element of `tensor`."""
+
+    @abstractmethod
+    def escaped(self, tensor: Tensor, how: str) -> None:
+        """`tensor`'s value is about to leave for Python or NumPy, through the call `how`."""
+
+    @abstractmethod
+    def formatted(self, tensor: Tensor) -> None:
+        """`tensor`'s value is about to become text."""
+
+    @abstractmethod
+    def float_arithmetic(self, result: Tensor) -> None:
+        """`result` came from an operator on tensors that stand for Python floats."""
+
+
+class Mode(NamedTuple):
+    """The state of one thread or task."""
+
+    grad: bool = True
+    """Whether ops on differentiable tensors add nodes to the derivative graph."""
+
+    readers: tuple[Reader, ...] = ()
+    """The active readers, outermost first."""
+
+    raw: bool = False
+    """Whether rules are being run on raw NumPy arrays, because nothing records them."""
+
+    outer: Mode | None = None
+    """The mode to restore when the innermost `switch` block ends."""
+
+
+_mode: ContextVar[Mode] = ContextVar("tensorad.mode", default=Mode())  # noqa: B039 (immutable)
+current_mode: Callable[[], Mode] = _mode.get
+
+
+class switch(ContextDecorator):
+    """Change fields of the mode for a block. One instance may be nested or shared by threads."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        mode = current_mode()
+        _mode.set(mode._replace(outer=mode, **self._changes))
+
+    def __exit__(self, *exception: object) -> None:
+        _mode.set(current_mode().outer or Mode())
+
+
+class no_grad(switch):
+    """Stop tracking derivatives in a block or a decorated function, in this thread.
+
+    Examples
+    --------
+    >>> w = ta.tensor([1.0, 2.0], requires_grad=True)
+    >>> with ta.no_grad():
+    ...     w -= 0.5
+    >>> w
+    tensor([0.5, 1.5], requires_grad=True)
+    """
+
+    __module__ = "tensorad"
+
+    def __init__(self) -> None:
+        super().__init__(grad=False)

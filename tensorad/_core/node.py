@@ -1,0 +1,90 @@
+"""Nodes: recorded operations, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+from tensorad._backend.dtypes import DType
+from tensorad._backend.layout import Shape
+from tensorad._backend.protocol import Backend
+from tensorad._core.op import Op
+
+next_serial = count().__next__
+
+
+class Marker(Op):
+    """The op of a node that computes nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+LEAF = Marker("leaf")
+"""A tensor that requires a gradient. `params["tensor"]` is a weak reference to it."""
+
+ARGUMENT = Marker("argument")
+"""An argument of a derivative transform that is still running."""
+
+SPENT = Marker("spent")
+"""A node whose saved values `backward` has freed."""
+
+CLOSED = Marker("closed")
+"""A node of a finished transform. Nothing differentiable feeds it, so it is a constant."""
+
+
+class Node:
+    """One recorded op. It never refers to its result's tensor, so graphs have no cycles.
+
+    In the derivative graph an input is None where the operand is not differentiable. On the
+    compiler's tape every input is a node. Serials rise in the order of recording.
+    """
+
+    __slots__ = ("backend", "dtype", "inputs", "marks", "op", "params", "saved", "serial", "shape")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Any, ...],
+        params: dict[str, Any],
+        shape: Shape,
+        dtype: DType,
+        backend: Backend,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.params = params
+        self.shape = shape
+        self.dtype = dtype
+        self.backend = backend
+        self.serial = next_serial()
+        self.saved: dict[int, Any] | None = None
+        self.marks: dict[int, Any] | None = None  # the readers' marks on the saved values
+
+    def retire(self, marker: Marker) -> None:
+        """Let go of the saved values and of the graph behind this node."""
+        self.op = marker
+        self.inputs = ()
+        self.saved = self.marks = None
+
+
+def ancestors(roots: Iterable[Node], since: int = 0) -> list[Node]:
+    """Return the roots and the nodes that feed them, looking no further back than `since`."""
+    found = list(dict.fromkeys(roots))
+    seen = {None, *found}
+    for node in found:
+        if node.serial >= since:
+            for source in node.inputs:
+                if source not in seen:
+                    seen.add(source)
+                    found.append(source)
+    return found
+
+
+def can_differentiate(node: Node | None) -> bool:
+    """Whether a running transform or a later `backward` could still pass through `node`."""
+    if node is None or node.op is SPENT:
+        return False
+    ops = {ancestor.op for ancestor in ancestors([node])}
+    return ARGUMENT in ops or (LEAF in ops and SPENT not in ops)

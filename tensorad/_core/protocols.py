@@ -1,0 +1,158 @@
+"""How a tensor meets Python and NumPy: conversions, text, and NumPy's dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.errors import DeviceError
+from tensorad._core.mode import current_mode
+from tensorad._core.node import can_differentiate
+from tensorad._core.registry import FUNCTIONS, HOOKS
+
+if TYPE_CHECKING:
+    from tensorad._core.tensor import Tensor
+
+_IMPLIED_DTYPES = ("bool", "int64", "float64", "complex128")
+
+
+def _on_host(tensor: Tensor, copy: bool = False) -> np.ndarray:
+    array = tensor._value()
+    return tensor._backend.to_host(array) if copy or tensor._backend is not CPU else array
+
+
+def escape(tensor: Tensor, how: str, copy: bool = True) -> np.ndarray:
+    """Return the value as a NumPy array, which no reader can follow."""
+    for reader in current_mode().readers:
+        reader.escaped(tensor, how)
+    return _on_host(tensor, copy)
+
+
+def decide(tensor: Tensor, kind: type) -> Any:
+    """Return the one element as a `kind`, telling the readers that Python relies on it."""
+    result = kind(_on_host(tensor).item())
+    if readers := current_mode().readers:
+        if kind is bool:
+            tensor = tensor.astype(bool)
+        elif kind is int and tensor.dtype.kind == "f":
+            tensor = FUNCTIONS["trunc"](tensor)
+        for reader in readers:
+            reader.branched(tensor)
+    return result
+
+
+def for_text(tensor: Tensor) -> np.ndarray:
+    """Return the value as a NumPy array, to be formatted."""
+    for reader in current_mode().readers:
+        reader.formatted(tensor)
+    return _on_host(tensor)
+
+
+def describe(tensor: Tensor) -> str:
+    """Return the tensor's `repr`."""
+    array = for_text(tensor)
+    parts = [np.array2string(array, separator=", ", prefix="tensor(")]
+    if array.size == 0 and array.ndim > 1:
+        parts.append(f"shape={array.shape}")
+    if array.dtype.name not in _IMPLIED_DTYPES:
+        parts.append(f"dtype={array.dtype}")
+    if tensor._backend is not CPU:
+        parts.append(f"device={tensor._backend.name!r}")
+    if tensor.requires_grad:
+        parts.append("requires_grad=True")
+    return f"tensor({', '.join(parts)})"
+
+
+def refuse_lost_derivative(tensor: Tensor, how: str, remedy: str) -> None:
+    """Raise if converting `tensor` would drop a derivative that could still be asked for."""
+    tensor._value()
+    if tensor._node is not None and current_mode().grad and can_differentiate(tensor._node):
+        raise TypeError(
+            f"{how}: this tensor can still be differentiated, and converting it would silently "
+            f"drop the derivative. Keep to tensors and ta functions, or use {remedy} to drop it "
+            "on purpose."
+        )
+
+
+def check_single(tensor: Tensor, name: str, error: type[Exception]) -> None:
+    """Raise `error` unless the tensor has exactly one element."""
+    if tensor._value().size != 1:
+        raise error(
+            f"{name}: got a tensor of shape {tensor.shape}, but needs exactly one element. "
+            "Reduce it first, with .any(), .all() or .sum() for example."
+        )
+
+
+def check_like(name: str, value: Tensor, model: Tensor) -> None:
+    """Raise unless `value` has the shape, dtype and device of `model`."""
+    if value.shape != model.shape:
+        raise ValueError(f"{name}: got shape {value.shape}, expected {model.shape}.")
+    if value.dtype != model.dtype:
+        raise TypeError(f"{name}: got dtype {value.dtype}, expected {model.dtype}. Use .astype().")
+    if value._backend is not model._backend:
+        raise mixed_devices(name, value._backend.name, model._backend.name)
+
+
+def mixed_devices(name: str, first: str, second: str) -> DeviceError:
+    """Return the error for tensors on two devices."""
+    target = first if second == "cpu" else second
+    return DeviceError(
+        f'{name}: one tensor is on {first} and one on {second}. Move one with .to("{target}").'
+    )
+
+
+def as_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    """Implement `np.asarray(tensor)`."""
+    refuse_lost_derivative(tensor, "np.asarray()", ".numpy()")
+    if copy is False:
+        raise ValueError("np.asarray: a tensor never shares its memory. Leave out copy=False.")
+    return np.asarray(escape(tensor, "np.asarray()"), dtype)
+
+
+def _unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is not supported on tensors. Write it with ta functions, or call .numpy() "
+        "first if no derivative is needed."
+    )
+
+
+def dispatch_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Run a NumPy ufunc that met a tensor as the op of the same name."""
+    name = ufunc.__name__
+    if method != "__call__":
+        raise _unsupported(f"numpy.{name}.{method}")
+    if name not in FUNCTIONS:
+        raise _unsupported(f"numpy.{name}")
+    (out,) = kwargs.pop("out", (None,))
+    if kwargs:
+        raise _unsupported(f"numpy.{name} with {next(iter(kwargs))}=")
+    result = FUNCTIONS[name](*args)
+    if out is None:
+        return result
+    if not isinstance(out, np.ndarray):
+        return HOOKS["write_result"](name, out, result)
+    refuse_lost_derivative(result, f"{name} into a NumPy array", ".numpy()")
+    np.copyto(out, escape(result, "a write to a NumPy array"))
+    return out
+
+
+def dispatch_function(
+    tensor: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
+) -> Any:
+    """Run a NumPy function that met a tensor as our function of the same name."""
+    name = f"{function.__module__}.{function.__name__}"
+    ours = FUNCTIONS.get(name.removeprefix("numpy."))
+    if ours is None:
+        raise _unsupported(name)
+    try:
+        return ours(*args, **kwargs)
+    except TypeError:
+        try:
+            signature(ours).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise _unsupported(f"{name} with these arguments ({mismatch})") from None
+        raise

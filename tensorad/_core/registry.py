@@ -1,0 +1,31 @@
+"""Where the core finds what the layers above it define.
+
+`Tensor` offers operators and methods, but the core defines no operation. The upper layers put
+their functions here under NumPy's names, and `Tensor` looks them up when called.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""Functions with NumPy's name and meaning. NumPy's own functions dispatch to these."""
+
+HOOKS: dict[str, Callable[..., Any]] = {}
+"""The other functions that the core calls: indexing, `backward` and the like."""
+
+LIBRARY_STATE: list[Any] = []
+"""Tensors that the library owns for good, which any function may read without naming them."""
+
+
+def numpy_function(function: F) -> F:
+    """Register a function that has the name and meaning of one in NumPy."""
+    FUNCTIONS[function.__name__] = function
+    return function
+
+
+def hook(function: F) -> F:
+    """Register a function that the core calls by name."""
+    HOOKS[function.__name__] = function
+    return function

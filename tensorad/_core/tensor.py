@@ -1,0 +1,450 @@
+"""The Tensor class: NumPy's operators and methods on a handle."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensorad._backend.device import Device, DeviceLike
+from tensorad._backend.dtypes import PYTHON_SCALARS, DType
+from tensorad._backend.layout import Shape
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core import protocols
+from tensorad._core.handle import ARRAY, COMPUTED, WEAK, Handle
+from tensorad._core.mode import current_mode
+from tensorad._core.node import CLOSED, SPENT, can_differentiate
+from tensorad._core.op import OPS
+from tensorad._core.registry import FUNCTIONS, HOOKS
+
+Binary = Callable[["Tensor", Any], "Tensor"]
+_PYTHON_REALS = (bool, int, float)
+
+
+def _keep_weak(result: Tensor, other: Any) -> None:
+    """Python's operators on Python floats give a Python float, so the result stays weak."""
+    is_real = type(other) in _PYTHON_REALS or (isinstance(other, Tensor) and other._kind == WEAK)
+    if is_real and result._array.dtype.kind == "f":
+        result._kind = WEAK
+        for reader in current_mode().readers:
+            reader.float_arithmetic(result)
+
+
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    def method(self: Tensor) -> Tensor:
+        result = HOOKS["apply"](OPS[name], self)
+        if self._kind == WEAK:
+            _keep_weak(result, self)
+        return result
+
+    return method
+
+
+def _binary(name: str) -> tuple[Binary, Binary, Binary]:
+    """Return the plain, reflected and in-place operators of an elementwise op."""
+
+    def plain(self: Tensor, other: Any) -> Tensor:
+        result = HOOKS["apply"](OPS[name], self, other)
+        if self._kind == WEAK:
+            _keep_weak(result, other)
+        return result
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        result = HOOKS["apply"](OPS[name], other, self)
+        if self._kind == WEAK:
+            _keep_weak(result, other)
+        return result
+
+    def in_place(self: Tensor, other: Any) -> Tensor:
+        return HOOKS["update_in_place"](name, self, plain(self, other))
+
+    return plain, reflected, in_place
+
+
+def _equality(name: str) -> Any:
+    def method(self: Tensor, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return HOOKS["apply"](OPS[name], self, other)
+
+    return method
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if "dim" in kwargs or "keepdim" in kwargs:
+            raise TypeError(
+                f"{name}: got PyTorch's dim= or keepdim=. Use NumPy's axis= and keepdims=."
+            )
+        return FUNCTIONS[name](self, *args, **kwargs)
+
+    method.__name__ = name
+    method.__qualname__ = f"Tensor.{name}"
+    method.__doc__ = f"The same as `ta.{name}(self, ...)`."
+    return method
+
+
+class Tensor(Handle):
+    """An array on a device that can be differentiated, with NumPy's meaning throughout.
+
+    The constructor is the same as `ta.tensor`.
+
+    Examples
+    --------
+    >>> x = ta.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    >>> y = x * x
+    >>> y[0] = 0
+    >>> y.sum().backward()
+    >>> x.grad
+    tensor([0., 4., 6.])
+    """
+
+    __module__ = "tensorad"
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: Any = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool = False,
+    ) -> None:
+        made = HOOKS["tensor"](data, dtype, device, requires_grad)
+        for field in Handle.__slots__:
+            if field != "__weakref__":
+                setattr(self, field, getattr(made, field))
+        if requires_grad:
+            self._make_leaf()
+
+    # What it is
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._value().shape
+
+    @property
+    def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
+        return self._value().dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._value().ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._value().size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take."""
+        return self._value().nbytes
+
+    @property
+    def device(self) -> Device:
+        """Where the elements live."""
+        self._value()
+        return Device(self._backend.name)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: a 0-d tensor has no length. Use .item() for its value.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise TypeError("iter: a 0-d tensor has no axis to go over. Use .item() for its value.")
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(FUNCTIONS["any"](FUNCTIONS["equal"](self, value)))
+
+    # Derivatives
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether derivatives flow back through this tensor."""
+        self._value()
+        return self._node is not None and self._node.op not in (SPENT, CLOSED)
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self.requires_grad_(flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Make `backward` accumulate, or stop accumulating, into `grad`. Return the tensor.
+
+        A view that becomes a leaf keeps its value and no longer follows its base.
+        """
+        self._touch()
+        if not self._is_leaf() and can_differentiate(self._node):
+            if requires_grad:
+                return self
+            raise RuntimeError(
+                "requires_grad_: this tensor was computed from one that requires a gradient, so "
+                "it cannot be switched off. Use .detach()."
+            )
+        if bool(requires_grad) == self._is_leaf():
+            return self
+        if requires_grad and self.dtype.kind != "f":
+            raise TypeError(
+                f"requires_grad: got dtype {self.dtype}, but only a floating tensor has a "
+                "gradient. Convert it with .astype(ta.float32)."
+            )
+        self._drop_views()
+        self._node = self._view = None
+        self._kind = ARRAY
+        self._version += 1
+        if requires_grad:
+            self._make_leaf()
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has accumulated, or None."""
+        for reader in current_mode().readers:
+            reader.grad_accessed(self, writing=False)
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            if not isinstance(value, Tensor):
+                value = HOOKS["tensor"](value, self.dtype, self.device)
+            protocols.check_like("grad", value, self)
+        for reader in current_mode().readers:
+            reader.grad_accessed(self, writing=True)
+        self._grad = value
+
+    @property
+    def data(self) -> Tensor:
+        """A view of this tensor whose reads and writes are not differentiated."""
+        return HOOKS["data_view"](self)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        HOOKS["set_data"](self, value)
+
+    def backward(
+        self, gradient: Any = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `grad` of every leaf that it was computed from.
+
+        Parameters
+        ----------
+        gradient : array_like, optional
+            The cotangent, of this tensor's shape. A tensor of one element needs none.
+        retain_graph : bool
+            Keep the saved values, so that `backward` can be called again.
+        create_graph : bool
+            Record the backward pass, so that the gradients can be differentiated.
+        """
+        HOOKS["backward"](self, gradient, retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """Return an independent tensor of the same value, through which no derivative flows."""
+        return HOOKS["stop_gradient"](self)
+
+    def to(self, device: DeviceLike) -> Tensor:
+        """Return this tensor if it is on `device`, else a differentiable copy there."""
+        return HOOKS["to_device"](self, device)
+
+    # Ways out
+
+    def numpy(self) -> np.ndarray:
+        """Return an independent NumPy copy. No derivative flows through it."""
+        return protocols.escape(self, "numpy()")
+
+    def tolist(self) -> Any:
+        """Return the elements as nested lists of Python numbers."""
+        return protocols.escape(self, "tolist()").tolist()
+
+    def item(self, *index: Any) -> Any:
+        """Return the only element, or the one at `index`, as a Python number."""
+        return protocols.escape(self, "item()", copy=False).item(*index)
+
+    def __float__(self) -> float:
+        protocols.refuse_lost_derivative(self, "float()", ".item()")
+        protocols.check_single(self, "float", TypeError)
+        if self._kind == WEAK:
+            return float(protocols.decide(self, float))
+        return float(protocols.escape(self, "float()", copy=False).item())
+
+    def __complex__(self) -> complex:
+        protocols.refuse_lost_derivative(self, "complex()", ".item()")
+        protocols.check_single(self, "complex", TypeError)
+        return complex(self.item())
+
+    def __int__(self) -> int:
+        protocols.check_single(self, "int", TypeError)
+        return protocols.decide(self, int)
+
+    def __bool__(self) -> bool:
+        protocols.check_single(self, "bool", ValueError)
+        return protocols.decide(self, bool)
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"index: got a tensor of shape {self.shape} and dtype {self.dtype}, but only a "
+                "0-d integer tensor can stand for an integer."
+            )
+        return operator.index(protocols.decide(self, int))
+
+    def __format__(self, spec: str) -> str:
+        return format(protocols.for_text(self), spec) if spec or not self.shape else str(self)
+
+    __repr__ = protocols.describe
+    __array__ = protocols.as_numpy
+    __array_ufunc__ = protocols.dispatch_ufunc
+    __array_function__ = protocols.dispatch_function
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle and copy the value, the device, the gradient and whether this is a leaf."""
+        if not self._is_leaf():
+            protocols.refuse_lost_derivative(self, "pickle or copy", ".detach() or .copy()")
+        state = (self.numpy(), str(self.device), self._is_leaf(), self._kind, self._grad)
+        return _restore, (type(self), *state)
+
+    # Shapes and elements
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes reversed."""
+        return FUNCTIONS["transpose"](self)
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        return FUNCTIONS["matrix_transpose"](self)
+
+    def reshape(self, *shape: Any, copy: bool | None = None) -> Tensor:
+        """Return the elements in another shape: a view where NumPy gives one, else a copy."""
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, copy=copy)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Return a view with all the axes permuted, as in NumPy; `swapaxes` exchanges two."""
+        return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Tensor:
+        """Return a 1-d copy."""
+        return self.reshape(-1, copy=True)
+
+    def view(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, because NumPy and PyTorch give this name different meanings."""
+        raise TypeError(
+            "view: is not supported. Use .reshape(shape) for another shape, or .astype(dtype) "
+            "for another dtype."
+        )
+
+    def fill(self, value: Any) -> None:
+        """Set every element to `value`."""
+        self[...] = value
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return HOOKS["getitem"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        HOOKS["setitem"](self, key, value)
+
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    astype = _method("astype")
+    clip = _method("clip")
+    copy = _method("copy")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    var = _method("var")
+
+    # Operators
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("subtract")
+    __mul__, __rmul__, __imul__ = _binary("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__, __imod__ = _binary("remainder")
+    __pow__, __rpow__, __ipow__ = _binary("power")
+    __and__, __rand__, __iand__ = _binary("bitwise_and")
+    __or__, __ror__, __ior__ = _binary("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
+    __lt__, __gt__, _ = _binary("less")
+    __le__, __ge__, _ = _binary("less_equal")
+    __eq__ = _equality("equal")
+    __ne__ = _equality("not_equal")
+    __neg__ = _unary("negative")
+    __pos__ = _unary("positive")
+    __abs__ = _unary("absolute")
+    __invert__ = _unary("invert")
+    del _
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return FUNCTIONS["matmul"](self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return FUNCTIONS["matmul"](other, self)
+
+    def __imatmul__(self, other: Any) -> Tensor:
+        return HOOKS["update_in_place"]("matmul", self, self @ other)
+
+
+_new = object.__new__
+
+
+def wrap(array: Array, backend: Backend, kind: int = COMPUTED) -> Tensor:
+    """Return a new handle to a raw array that nobody will change."""
+    tensor = _new(Tensor)
+    tensor._array = array
+    tensor._backend = backend
+    tensor._node = tensor._marks = tensor._grad = tensor._view = tensor._views = None
+    tensor._kind = kind
+    tensor._version = 0
+    return tensor
+
+
+def snapshot(tensor: Tensor, kind: int = COMPUTED) -> Tensor:
+    """Return an independent handle to `tensor`'s current value. Nothing is copied.
+
+    Derivatives flow through it if they are being tracked.
+    """
+    tensor._touch()
+    if tensor._is_leaf():  # a leaf's node stands for the handle, so it cannot be shared
+        result: Tensor = HOOKS["apply"](OPS["identity"], tensor)
+    else:
+        result = wrap(tensor._array, tensor._backend)
+        result._marks = tensor._marks
+        if tensor._node is not None and current_mode().grad:
+            result._node = tensor._node
+    result._kind = kind
+    return result
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a Python number, or a tensor that stands for one."""
+    return type(value) in PYTHON_SCALARS or (isinstance(value, Tensor) and value._kind == WEAK)
+
+
+def _restore(
+    cls: type[Tensor], array: np.ndarray, device: str, leaf: bool, kind: int, grad: Tensor | None
+) -> Tensor:
+    tensor = _new(cls)
+    Tensor.__init__(tensor, array, None, device, leaf)
+    tensor._kind, tensor._grad = kind, grad
+    return tensor

@@ -1,0 +1,203 @@
+"""Fused ops: fast paths over composite forms.
+
+The composite is the definition. It runs eagerly on the CPU, the native executor compiles it, it
+gives the higher derivatives, and it is the oracle for the hand-written CUDA kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.dtypes import INDEX
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.mode import current_mode, switch
+from tensorad._core.node import Node
+from tensorad._core.op import OUTPUT, Op
+from tensorad._core.tensor import Tensor, wrap
+from tensorad._ops import fused_cuda
+from tensorad._ops.creation import convert, stop_gradient
+from tensorad._ops.elementwise import exp, log, relu, sqrt, tanh
+from tensorad._ops.pointwise import cast, scale
+from tensorad._ops.reduction import max_op, sum_op
+from tensorad._ops.views import reshaped
+
+_ON_RAW_ARRAYS = switch(raw=True)
+_UNRECORDED = switch(raw=False, grad=False, readers=())
+
+
+class Fused(Op):
+    """An op defined by `composite`, with a CUDA kernel for float32 and float64.
+
+    Parameters
+    ----------
+    composite
+        The definition, in ops and operators that run on tensors and raw arrays alike.
+    infer
+        The shape and dtype rule.
+    cuda
+        `cuda(backend, out, *operands, **params)` launches the kernel on C-ordered operands.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        composite: Callable[..., Any],
+        infer: Callable[..., Any],
+        cuda: Callable[..., None],
+        outputs: int = 1,
+    ) -> None:
+        super().__init__(name)
+        self.composite = self._definition = composite
+        self.infer, self._cuda, self.outputs = infer, cuda, outputs
+
+    def _has_kernel(self, backend: Backend, operands: Sequence[Array]) -> bool:
+        return backend is not CPU and operands[0].dtype in (np.float32, np.float64)
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        if self._has_kernel(backend, operands):
+            return super().evaluate(backend, *operands, **params)
+        if operands[0].size < backend.small:
+            with _ON_RAW_ARRAYS, np.errstate(all="ignore"):
+                result = self._definition(*operands, **params)
+            return np.asarray(result) if self.outputs == 1 else [np.asarray(r) for r in result]
+        with _UNRECORDED, np.errstate(all="ignore"):  # tensors take temporaries from the pool
+            result = self._definition(*[wrap(array, backend) for array in operands], **params)
+        return result._value() if self.outputs == 1 else [r._value() for r in result]
+
+    def compute(self, backend: Backend, out: Any, *operands: Array, **params: Any) -> None:
+        if self._has_kernel(backend, operands):
+            self._cuda(backend, out, *map(backend.contiguous, operands), **params)
+            return
+        result = self.evaluate(backend, *operands, **params)
+        for target, value in zip(out, result) if self.outputs > 1 else [(out, result)]:
+            backend.xp.copyto(target, value)
+
+
+# Softmax cross-entropy of each row of `logits`, against labels that are known to be in range.
+
+
+def _is_label(logits: Any, labels: Any) -> Any:
+    rows, count = logits.shape
+    classes: Any = np.arange(count, dtype=INDEX)
+    if isinstance(logits, Tensor):
+        classes = convert("cross_entropy", classes, None, logits._backend)
+    return reshaped(labels, (rows, 1)) == classes
+
+
+def _shifted(logits: Any) -> Any:
+    """Return the logits less their row's largest, which changes no softmax and overflows no exp."""
+    largest = max_op(logits, axes=(1,), keepdims=True)
+    return logits - (largest if current_mode().raw else stop_gradient(largest))
+
+
+def _cross_entropy(logits: Any, labels: Any) -> Any:
+    shifted = _shifted(logits)
+    total = sum_op(exp(shifted), axes=(1,), keepdims=True)
+    chosen = sum_op(scale(_is_label(logits, labels), shifted), axes=(1,), keepdims=True)
+    return reshaped(log(total) - chosen, labels.shape)
+
+
+def _cross_entropy_adjoint(logits: Any, labels: Any, g: Any) -> Any:
+    weights = exp(_shifted(logits))
+    softmax = weights / sum_op(weights, axes=(1,), keepdims=True)
+    return scale(reshaped(g, (len(g), 1)), softmax - _is_label(logits, labels))
+
+
+class _CrossEntropy(Fused):
+    differentiable = True
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return 0, 1
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        return [cross_entropy_adjoint(saved[0], saved[1], g)]
+
+
+cross_entropy = _CrossEntropy(
+    "cross_entropy",
+    _cross_entropy,
+    lambda logits, labels: (labels.shape, logits.dtype),
+    fused_cuda.cross_entropy,
+)
+cross_entropy_adjoint = Fused(
+    "cross_entropy_adjoint",
+    _cross_entropy_adjoint,
+    lambda logits, labels, g: (logits.shape, logits.dtype),
+    fused_cuda.cross_entropy_adjoint,
+)
+
+
+# A bias added to each row of a matrix, and then an activation, "relu" or "tanh".
+
+
+def _bias_activation(x: Any, bias: Any, activation: str) -> Any:
+    return relu(x + bias) if activation == "relu" else tanh(x + bias)
+
+
+def _bias_activation_adjoint(g: Any, out: Any, activation: str) -> Any:
+    part = scale(g, out > 0 if activation == "relu" else 1 - out * out)
+    return part, sum_op(part, axes=(0,), keepdims=False)
+
+
+class _BiasActivation(Fused):
+    differentiable = True
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return (OUTPUT,)
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        return list(bias_activation_adjoint(g, saved[OUTPUT], **node.params))
+
+
+bias_activation = _BiasActivation(
+    "bias_activation",
+    _bias_activation,
+    lambda x, bias, activation: (x.shape, x.dtype),
+    fused_cuda.bias_activation,
+)
+bias_activation_adjoint = Fused(
+    "bias_activation_adjoint",
+    _bias_activation_adjoint,
+    lambda g, out, activation: ((g.shape, g.dtype), (g.shape[1:], g.dtype)),
+    fused_cuda.bias_activation_adjoint,
+    outputs=2,
+)
+
+
+# One Adam step. `step` (counting this one) and `rate` are 0-d float64 arrays, so that they live
+# on the device and a replay reads them anew. It gives the new parameter and both new moments.
+
+
+def _adam(
+    param: Any,
+    grad: Any,
+    mean: Any,
+    square: Any,
+    step: Any,
+    rate: Any,
+    *,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> Any:
+    if weight_decay:
+        grad = grad + weight_decay * param
+    mean = beta1 * mean + (1 - beta1) * grad
+    square = beta2 * square + (1 - beta2) * grad * grad
+    stride = cast(rate / (1 - beta1**step), param.dtype)
+    unbias = cast(1 / sqrt(1 - beta2**step), param.dtype)
+    return param - stride * (mean / (sqrt(square) * unbias + eps)), mean, square
+
+
+adam = Fused(
+    "adam",
+    _adam,
+    lambda param, *rest, **options: ((param.shape, param.dtype),) * 3,
+    fused_cuda.adam,
+    outputs=3,
+)

@@ -1,0 +1,276 @@
+"""The elementwise family: what an op gets by stating its partial derivatives and C expression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.dtypes import BOOL, PYTHON_SCALARS, DType
+from tensorad._backend.layout import Shape, contiguous
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.dispatch import apply, promotion_types
+from tensorad._core.mode import current_mode
+from tensorad._core.node import Node
+from tensorad._core.op import OPS, OUTPUT, Op, Spec
+from tensorad._core.registry import FUNCTIONS, HOOKS
+from tensorad._core.tensor import Tensor
+
+Partial = int | str | Callable[..., Any]
+"""A partial derivative: 0, 1 or -1, an operand's name, or a function of x, y, z and out."""
+
+OPERAND_NAMES = ("x", "y", "z")
+_POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUTPUT}
+_ndarray = np.ndarray
+
+
+def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
+    """Return the shape that `shapes` broadcast to, or raise on behalf of the op `name`."""
+    distinct = {shape for shape in shapes if shape}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    return _broadcast(name, tuple(shapes))
+
+
+@lru_cache(maxsize=1024)
+def _broadcast(name: str, shapes: tuple[Shape, ...]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. Counted from the "
+            "last axis, their sizes must be equal or 1."
+        ) from None
+
+
+def shape_of(operand: Any) -> Shape:
+    """Return the shape of an array, a tensor or a Python scalar."""
+    return getattr(operand, "shape", ())
+
+
+def fit(cotangent: Any, source: Node) -> Any:
+    """Undo broadcasting and promotion: return `cotangent` in the shape and dtype of `source`."""
+    shape = cotangent.shape
+    if shape != source.shape:
+        extra = len(shape) - len(source.shape)
+        inner = [extra + a for a, size in enumerate(source.shape) if size != shape[extra + a]]
+        cotangent = OPS["sum"](cotangent, axes=(*range(extra), *inner), keepdims=bool(inner))
+        if cotangent.shape != source.shape:
+            cotangent = OPS["view"](cotangent, layout=contiguous(source.shape))
+    return cast(cotangent, source.dtype)
+
+
+def cast(value: Any, dtype: DType) -> Any:
+    """Return `value` if it has `dtype`, else a converted copy."""
+    return value if value.dtype == dtype else copy(value, shape=value.shape, dtype=dtype)
+
+
+class Elementwise(Op):
+    """An op that maps broadcast operands to a result, element by element.
+
+    Parameters
+    ----------
+    name
+        Also the name of the NumPy ufunc that evaluates the op, unless `function` is given.
+    c
+        The C expression in `{x}`, `{y}` and `{z}`, where `{f}` is "f" for float32. A string
+        serves floats; a mapping is keyed by the dtype kinds that each expression serves.
+    partials
+        One for each operand. A function's parameter names say which values are saved for it.
+    function
+        `function(xp, *operands, out=)`, for an op that is no NumPy ufunc.
+    like
+        The ufunc whose dtype rule the op follows, or a function from dtypes to loop dtypes.
+    """
+
+    c_fails: str | None = None
+    """For a guard, the C condition under which it fails."""
+
+    def __init__(
+        self,
+        name: str,
+        c: str | Mapping[str, str] | None = None,
+        partials: Sequence[Partial] = (),
+        function: Callable[..., Any] | None = None,
+        like: np.ufunc | Callable[..., Sequence[DType]] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._c = {"f": c} if isinstance(c, str) else dict(c or {})
+        self._function = function
+        self._ufunc = getattr(np, name) if function is None else None
+        self._like = like or self._ufunc
+        self._loops: dict[tuple[Any, ...], Sequence[DType]] = {}
+        self.differentiable = bool(partials)
+        self._partials = [(partial, self._reads(partial)) for partial in partials]
+
+    @staticmethod
+    def _reads(partial: Partial) -> tuple[int, ...]:
+        if isinstance(partial, int):
+            return ()
+        if isinstance(partial, str):
+            return (_POSITIONS[partial],)
+        code = partial.__code__
+        return tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
+
+    def c_expression(self, operands: Sequence[DType], result: DType) -> str | None:
+        """Return the C expression for these loop dtypes, or None if there is none."""
+        if operands[-1] != operands[max(len(operands) - 2, 0)]:  # int64 against uint64
+            return None
+        return next((c for kinds, c in self._c.items() if operands[-1].kind in kinds), None)
+
+    def _loop(self, dtypes: tuple[Any, ...]) -> Sequence[DType]:
+        """Return the dtypes of the operands and the result, as NumPy resolves them."""
+        loop = self._loops.get(dtypes)
+        if loop is None:
+            strong = [BOOL if dtype is bool else dtype for dtype in dtypes]
+            if all(isinstance(dtype, type) for dtype in strong):
+                strong = [np.dtype(dtype) for dtype in strong]
+            if isinstance(self._like, np.ufunc):
+                loop = self._like.resolve_dtypes((*strong, None))
+            else:
+                assert self._like is not None
+                loop = self._like(*strong)
+            self._loops[dtypes] = loop
+        return loop
+
+    def operand_dtypes(self, dtypes: tuple[Any, ...]) -> Sequence[DType] | None:
+        return self._loop(dtypes)[:-1]
+
+    def infer(self, *operands: Any, **params: Any) -> Spec:
+        shape = broadcast_shapes(self.name, [shape_of(operand) for operand in operands])
+        return shape, self._loop(promotion_types(operands))[-1]
+
+    def compute(self, backend: Backend, out: Array, *operands: Any, **params: Any) -> None:
+        if self._function is None:
+            getattr(backend.xp, self.name)(*operands, out=out)
+        else:
+            self._function(backend.xp, *operands, out=out, **params)
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        if backend is CPU and self._ufunc is not None:
+            small = CPU.small
+            for operand in operands:
+                if type(operand) is _ndarray and operand.size >= small:
+                    break
+            else:
+                try:
+                    out = self._ufunc(*operands)
+                except ValueError:
+                    self.infer(*operands)  # raises the clearer error, if it is about shapes
+                    raise
+                return out if type(out) is _ndarray else np.asarray(out)
+        return super().evaluate(backend, *operands, **params)
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        positions: tuple[int, ...] = ()
+        for source, (_, reads) in zip(tracked, self._partials):
+            if source is not None:
+                positions += reads
+        return positions
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Node | None], saved: Any) -> list[Any]:
+        parts = []
+        for source, (partial, reads) in zip(inputs, self._partials):
+            if source is None or partial == 0:
+                parts.append(None)
+                continue
+            if not reads:
+                part = g if partial == 1 else OPS["negative"](g)
+            elif callable(partial):
+                part = scale(g, partial(*[_in_loop_dtype(saved[p], node) for p in reads]))
+            elif type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
+                part = OPS["multiply"](g, factor)
+            else:
+                part = scale(g, factor)
+            if part.shape != source.shape or part.dtype != source.dtype:
+                part = fit(part, source)
+            parts.append(part)
+        return parts
+
+
+def _in_loop_dtype(value: Any, node: Node) -> Any:
+    """Return a saved value as the op saw it, so that a rule has neither less precision nor
+    Python's arithmetic, which raises on a division by zero."""
+    if type(value) not in PYTHON_SCALARS:
+        return cast(value, node.dtype)
+    if current_mode().raw:
+        return node.dtype.type(value)
+    return HOOKS["convert"](node.op.name, value, node.dtype, node.backend)
+
+
+def elementwise(
+    name: str,
+    c: str | Mapping[str, str] | None = None,
+    partials: Sequence[Partial] = (),
+    **options: Any,
+) -> Callable[..., Tensor]:
+    """Define an `Elementwise` op and return its public function, which rules may call too."""
+    op = Elementwise(name, c, partials, **options)
+    arity = len(partials) or getattr(np, name).nin
+
+    def function(*operands: Any, **unsupported: Any) -> Tensor:
+        if len(operands) != arity or unsupported:
+            got = f"{next(iter(unsupported))}=" if unsupported else len(operands)
+            raise TypeError(f"{name}: takes {arity} positional operand(s) only, but got {got}.")
+        if current_mode().raw:
+            return op.evaluate(CPU, *operands)
+        return apply(op, *operands)
+
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "tensorad"
+    function.__doc__ = f"Apply `{name}` element by element, with NumPy's broadcasting and dtypes."
+    FUNCTIONS[name] = function
+    return function
+
+
+class _Copy(Elementwise):
+    """The operand in a new buffer, broadcast to `shape` and converted to `dtype`."""
+
+    def operand_dtypes(self, dtypes: tuple[Any, ...]) -> None:
+        return None
+
+    def infer(self, *operands: Any, **params: Any) -> Spec:
+        return params["shape"], params["dtype"]
+
+    def c_expression(self, operands: Sequence[DType], result: DType) -> str:
+        return "{x}"
+
+
+def _copy(xp: Any, x: Any, out: Array, shape: Shape, dtype: DType) -> None:
+    xp.copyto(out, x, casting="unsafe")
+
+
+copy = _Copy("copy", partials=[1], function=_copy)
+
+
+class _Scale(Elementwise):
+    """The product in which zero times anything is zero. Every elementwise rule ends in it.
+
+    It is a primitive, bilinear like any product, because the same thing written with `where`
+    has wrong second derivatives wherever a factor is zero.
+    """
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        out = OPS["multiply"].evaluate(backend, *operands)
+        _mend_zero_products(backend.xp, *operands, out)
+        return out
+
+
+def _mend_zero_products(xp: Any, x: Any, y: Any, out: Array) -> None:
+    if xp is np:  # look for a NaN first, which on a GPU would cost a synchronisation
+        probe = np.vdot(out, out) if out.size < 4096 else out.min()
+        if probe == probe:
+            return
+    xp.copyto(out, 0, where=xp.isnan(out) & ((x == 0) | (y == 0)))
+
+
+def _scale(xp: Any, x: Any, y: Any, out: Array) -> None:
+    xp.multiply(x, y, out=out)
+    _mend_zero_products(xp, x, y, out)
+
+
+scale = _Scale("scale", "ta_scale{f}({x}, {y})", ["y", "x"], _scale, like=np.multiply)

@@ -1,0 +1,53 @@
+"""The op that draws random numbers from a counter-based state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.dtypes import DType
+from tensorad._backend.layout import Shape
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.op import Op, Spec
+
+
+class _Draw(Op):
+    """What `numpy.random.Generator.<method>` draws from the Philox stream that `state` names.
+
+    The state is three uint64 words on the CPU: a 128-bit key, and the number of draws so far.
+    That number picks a stream of its own for each draw, so a draw is a pure function of its
+    operands, and a replay with the state as an input gives what eager code gives.
+    """
+
+    is_guard = True  # NumPy checks the other operands, such as the probabilities of a choice
+
+    def infer(self, *operands: Array, method: str, shape: Shape, dtype: DType) -> Spec:
+        return shape, dtype
+
+    def compute(
+        self,
+        backend: Backend,
+        out: Array,
+        state: Array,
+        *operands: Any,
+        method: str,
+        shape: Shape,
+        dtype: DType,
+    ) -> None:
+        counter = np.array([0, 0, 0, state[2]], np.uint64)
+        generator = np.random.Generator(np.random.Philox(key=state[:2], counter=counter))
+        if method in ("random", "standard_normal"):
+            getattr(generator, method)(dtype=dtype, out=out)
+        elif method == "integers":
+            low, high, endpoint = operands
+            out[...] = generator.integers(low, high, shape, dtype, bool(endpoint))
+        elif method == "permutation":
+            out[...] = generator.permutation(out.size)
+        else:
+            count, replace, shuffle, *weights = operands
+            p = weights[0] if weights else None
+            out[...] = generator.choice(int(count), shape, bool(replace), p, 0, bool(shuffle))
+
+
+draw = _Draw("draw")

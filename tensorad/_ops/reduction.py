@@ -1,0 +1,293 @@
+"""Reductions, and the statistics composed from them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.dtypes import BOOL, FLOAT64, INDEX, DType, checked_dtype
+from tensorad._backend.layout import Layout, Shape, contiguous
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.dispatch import apply
+from tensorad._core.node import Node
+from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.registry import FUNCTIONS, numpy_function
+from tensorad._core.tensor import Tensor, snapshot
+from tensorad._ops.creation import as_tensor
+from tensorad._ops.elementwise import absolute, sqrt, square
+from tensorad._ops.pointwise import cast, scale
+from tensorad._ops.shape import Axes, one_axis, several_axes
+from tensorad._ops.views import permuted, reshaped, view
+
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    """Return what is left of `shape` when `axes` are reduced."""
+    if keepdims:
+        return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def spread(shape: Shape, axes: Sequence[int]) -> Layout:
+    """Return the layout that repeats a reduction's result along the reduced axes of `shape`."""
+    return contiguous(reduced_shape(shape, axes, True)).broadcast(shape)
+
+
+class Reduction(Op):
+    """Folds the sorted `axes` of the operand with the elementwise op `fold`, keeping its dtype."""
+
+    def __init__(self, name: str, fold: np.ufunc) -> None:
+        super().__init__(name)
+        self.fold = fold
+
+    def infer(self, x: Array, axes: Shape, keepdims: bool) -> Spec:
+        return reduced_shape(x.shape, axes, keepdims), x.dtype
+
+    def compute(self, backend: Backend, out: Array, x: Array, axes: Shape, keepdims: bool) -> None:
+        if backend is CPU:
+            self.fold.reduce(x, axes, out.dtype, out, keepdims)
+        else:
+            getattr(backend.xp, self.name)(x, axis=axes, out=out, keepdims=keepdims)
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        (x,) = operands
+        if x.size < backend.small:
+            return np.asarray(
+                self.fold.reduce(x, params["axes"], x.dtype, None, params["keepdims"])
+            )
+        return super().evaluate(backend, x, **params)
+
+
+class _Sum(Reduction):
+    differentiable = True
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        return [view(g, layout=spread(inputs[0].shape, node.params["axes"]))]
+
+
+class _Extreme(Reduction):
+    differentiable = True
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return 0, OUTPUT
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        axes = node.params["axes"]
+        kept = reduced_shape(inputs[0].shape, axes, True)
+        ties = cast(saved[0] == reshaped(saved[OUTPUT], kept), node.dtype)
+        return [scale(reshaped(g, kept), ties / sum_op(ties, axes=axes, keepdims=True))]
+
+
+class _Product(Reduction):
+    def composite(self, x: Tensor, axes: Shape, keepdims: bool) -> Tensor:  # type: ignore[override]
+        """Multiply in pairs. With no division, derivatives of every order are right at zeros."""
+        shape = reduced_shape(x.shape, axes, keepdims)
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        count = math.prod([x.shape[axis] for axis in axes])
+        if count == 0:
+            return sum_op(x, axes=axes, keepdims=keepdims) + 1
+        factors = reshaped(permuted(x, [*axes, *others]), (count, *shape))
+        leftovers = []
+        while (count := len(factors)) > 1:
+            if count % 2:
+                leftovers.append(factors[-1])
+            factors = factors[: count // 2] * factors[count // 2 : count // 2 * 2]
+        return snapshot(math.prod(leftovers, start=factors[0]))  # type: ignore[arg-type]
+
+
+class ArgExtreme(Op):
+    """The first position of the extreme along `axis`, where `beats` compares two elements."""
+
+    def __init__(self, name: str, beats: str) -> None:
+        super().__init__(name)
+        self.beats = beats
+
+    def infer(self, x: Array, axis: int) -> Spec:
+        return reduced_shape(x.shape, (axis,), False), INDEX
+
+    def compute(self, backend: Backend, out: Array, x: Array, axis: int) -> None:
+        getattr(x, self.name)(axis=axis, out=out)
+
+
+sum_op = _Sum("sum", np.add)
+prod_op = _Product("prod", np.multiply)
+max_op = _Extreme("max", np.maximum)
+min_op = _Extreme("min", np.minimum)
+_argmax = ArgExtreme("argmax", ">")
+_argmin = ArgExtreme("argmin", "<")
+
+
+def _sorted_axes(name: str, x: Tensor, axis: Axes | None) -> Shape:
+    if not x.shape and axis in (0, -1):  # NumPy allows this on a 0-d array
+        return ()
+    return tuple(sorted(several_axes(name, axis, x.ndim)))
+
+
+def _accumulate(op: Reduction, x: Any, axis: Axes | None, dtype: Any, keepdims: bool) -> Tensor:
+    x = as_tensor(op.name, x)
+    if dtype is not None:
+        x = cast(x, checked_dtype(op.name, dtype))
+    elif x.dtype.kind in "biu":
+        x = cast(x, np.dtype(np.uint64) if x.dtype.kind == "u" else INDEX)
+    return apply(op, x, axes=_sorted_axes(op.name, x, axis), keepdims=bool(keepdims))
+
+
+def _refuse_empty(name: str, x: Tensor, axes: Sequence[int]) -> None:
+    if builtins.any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{name}: shape {x.shape} has no elements along the reduced axes.")
+
+
+def _extreme(op: Reduction, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+    x = as_tensor(op.name, x)
+    axes = _sorted_axes(op.name, x, axis)
+    _refuse_empty(op.name, x, axes)
+    return apply(op, x, axes=axes, keepdims=bool(keepdims))
+
+
+def _position(op: ArgExtreme, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x = as_tensor(op.name, x)
+    axes = _sorted_axes(op.name, x, axis if axis is None else one_axis(op.name, axis, x.ndim or 1))
+    _refuse_empty(op.name, x, axes)
+    rows, along = (x, axes[0]) if len(axes) == 1 else (reshaped(x, (x.size,)), 0)
+    return reshaped(apply(op, rows, axis=along), reduced_shape(x.shape, axes, keepdims))
+
+
+@numpy_function
+def sum(
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """Return the sum over `axis`, by default over all elements.
+
+    Examples
+    --------
+    >>> ta.sum([[1, 2], [3, 4]], axis=0)
+    tensor([4, 6])
+    """
+    return _accumulate(sum_op, x, axis, dtype, keepdims)
+
+
+@numpy_function
+def prod(
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """Return the product over `axis`. Its derivatives are right where factors are zero.
+
+    Examples
+    --------
+    >>> ta.grad(ta.prod)(np.array([2.0, 0.0, 5.0]))
+    tensor([ 0., 10.,  0.])
+    """
+    return _accumulate(prod_op, x, axis, dtype, keepdims)
+
+
+@numpy_function
+def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the largest element over `axis`. Ties share the gradient equally.
+
+    Examples
+    --------
+    >>> ta.grad(ta.max)(np.array([3.0, 1.0, 3.0]))
+    tensor([0.5, 0. , 0.5])
+    """
+    return _extreme(max_op, x, axis, keepdims)
+
+
+@numpy_function
+def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the smallest element over `axis`. Ties share the gradient equally."""
+    return _extreme(min_op, x, axis, keepdims)
+
+
+@numpy_function
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the first position of the largest element along `axis`, or in the flattened array."""
+    return _position(_argmax, x, axis, keepdims)
+
+
+@numpy_function
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the first position of the smallest element along `axis`, or in the flattened array."""
+    return _position(_argmin, x, axis, keepdims)
+
+
+@numpy_function
+def any(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return whether any element over `axis` is true."""
+    return sum(cast(as_tensor("any", x), BOOL), axis, keepdims=keepdims) != 0
+
+
+@numpy_function
+def all(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return whether every element over `axis` is true."""
+    return sum(as_tensor("all", x) == 0, axis, keepdims=keepdims) == 0
+
+
+def _for_statistics(name: str, x: Any, axis: Axes | None, dtype: Any) -> tuple[Tensor, int, DType]:
+    """Return `x` in the dtype to accumulate in, the count over `axis`, and the result's dtype."""
+    x = as_tensor(name, x)
+    if dtype is None:
+        dtype = x.dtype if x.dtype.kind in "fc" else FLOAT64
+    count = math.prod([x.shape[position] for position in _sorted_axes(name, x, axis)])
+    dtype = checked_dtype(name, dtype)
+    return cast(x, np.dtype(np.float32) if dtype == np.float16 else dtype), count, dtype
+
+
+@numpy_function
+def mean(
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    """Return the mean over `axis`, by default over all elements.
+
+    Examples
+    --------
+    >>> ta.mean([1, 2, 6])
+    tensor(3.)
+    """
+    x, count, dtype = _for_statistics("mean", x, axis, dtype)
+    return cast(sum(x, axis, keepdims=keepdims) / count, dtype)
+
+
+@numpy_function
+def var(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    correction: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """Return the variance over `axis`, dividing by the count less `ddof` (or `correction`)."""
+    if ddof and correction:
+        raise ValueError("var: ddof and correction mean the same. Give only one.")
+    x, count, dtype = _for_statistics("var", x, axis, dtype)
+    deviation = x - mean(x, axis, keepdims=True)
+    if dtype.kind == "c":
+        deviation, dtype = absolute(deviation), np.finfo(dtype).dtype
+    freedom = builtins.max(count - ddof - correction, 0)
+    return cast(sum(square(deviation), axis, keepdims=keepdims) / freedom, dtype)
+
+
+@numpy_function
+def std(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    correction: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """Return the standard deviation over `axis`; see `var`. Its gradient is 0 where it is 0."""
+    return sqrt(var(x, axis, dtype, ddof=ddof, correction=correction, keepdims=keepdims))
+
+
+FUNCTIONS.update(amax=max, amin=min)

@@ -1,0 +1,159 @@
+"""The ops that read and write a layout, and the view handles built on them.
+
+`view`, `put_view` and `add_view` are closed under differentiation. Each costs what its layout
+covers, never the whole root, forward and backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tensorad._backend.layout import Layout, Shape, contiguous
+from tensorad._backend.protocol import Array, Backend
+from tensorad._core.dispatch import apply
+from tensorad._core.handle import ARRAY, View
+from tensorad._core.mode import current_mode, switch
+from tensorad._core.node import Node
+from tensorad._core.op import OPS, Op, Patch, Spec
+from tensorad._core.registry import hook
+from tensorad._core.tensor import Tensor
+from tensorad._ops.pointwise import copy, fit
+
+
+class _View(Op):
+    """The elements of the operand that `layout` selects. The result shares its buffer."""
+
+    differentiable = True
+
+    def infer(self, x: Array, layout: Layout) -> Spec:
+        return layout.shape, x.dtype
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        return backend.window(backend.contiguous(operands[0]), params["layout"])
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        layout: Layout = node.params["layout"]
+        if layout.repeats:
+            axes = tuple(axis for axis, stride in enumerate(layout.strides) if stride == 0)
+            g = OPS["sum"](g, axes=axes, keepdims=True)
+            layout = layout._replace(shape=g.shape)
+        shape = inputs[0].shape
+        order = layout.storage_order(prod(shape))
+        if order is None:
+            return [Patch(add_view, (g,), {"layout": layout})]
+        if order != sorted(order):
+            g = permuted(g, order)
+        return [reshaped(g, shape)]
+
+
+view = _View("view")
+
+
+def reshaped(x: Any, shape: Shape) -> Any:
+    """Return the value of `x` in another shape of the same size. It is no view handle."""
+    return x if x.shape == shape else view(x, layout=contiguous(shape))
+
+
+def permuted(x: Any, axes: Sequence[int]) -> Any:
+    """Return the value of `x` with its axes permuted. It is no view handle."""
+    return view(x, layout=contiguous(x.shape).permuted(axes))
+
+
+def expanded(x: Any, shape: Shape) -> Any:
+    """Return the value of `x` broadcast to `shape`. It is no view handle."""
+    return x if x.shape == shape else view(x, layout=contiguous(x.shape).broadcast(shape))
+
+
+def extracted(x: Any, layout: Layout) -> Any:
+    """Return a copy of what `layout` selects, which does not pin the buffer of `x`."""
+    return copy(view(x, layout=layout), shape=layout.shape, dtype=x.dtype)
+
+
+class Update(Op):
+    """An op that gives operand 0 with some elements replaced by, or increased by, operand 1."""
+
+    differentiable = overwrites = True
+
+    def __init__(self, name: str, adds: bool) -> None:
+        super().__init__(name)
+        self.adds = adds
+
+    def infer(self, root: Array, *operands: Any, layout: Layout) -> Spec:
+        return root.shape, root.dtype
+
+
+class _ViewUpdate(Update):
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        root, value = operands
+        target = backend.window(root, params["layout"])
+        if self.adds:
+            backend.xp.add(target, value, out=target)
+        else:
+            backend.xp.copyto(target, value)
+        return root
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        part = inputs[1] and fit(extracted(g, node.params["layout"]), inputs[1])
+        return [g if self.adds else Patch(self, (0.0,), node.params), part]
+
+
+put_view = _ViewUpdate("put_view", adds=False)
+add_view = _ViewUpdate("add_view", adds=True)
+
+
+def layout_of(x: Tensor) -> Layout:
+    """Return where `x` lies in its root."""
+    return contiguous(x._array.shape) if x._view is None else x._view.layout
+
+
+def root_of(x: Tensor) -> Tensor:
+    """Return the tensor that `x` is a view of, or `x` itself."""
+    return x if x._view is None else x._view.root
+
+
+def read(root: Tensor, layout: Layout, tracked: bool) -> Tensor:
+    """Return the part of `root` that `layout` selects, as a value. It is no view handle."""
+    # Storing the root in C order once keeps every later read as cheap as its layout.
+    root._array = root._backend.contiguous(root._array)
+    if root._node is None or tracked == current_mode().grad:
+        return apply(view, root, layout=layout)
+    with switch(grad=tracked):
+        return apply(view, root, layout=layout)
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether derivatives flow from a read of `x`, made now, to its root."""
+    if x._view is not None and not x._view.tracked:
+        return False
+    return current_mode().grad or root_of(x)._node is None
+
+
+def attach(how: View) -> Tensor:
+    """Return a view handle."""
+    result = read(how.root, how.layout, how.tracked)
+    result._view, result._kind = how, ARRAY
+    how.root._watch(result)
+    return result
+
+
+def take_view(x: Tensor, layout: Layout) -> Tensor:
+    """Return a view handle on the root of `x`, with `layout` counted in that root."""
+    return attach(View(root_of(x), layout, is_tracked(x), x._view is not None and x._view.is_data))
+
+
+@hook
+def data_view(x: Tensor) -> Tensor:
+    """Implement `Tensor.data`."""
+    return attach(View(root_of(x), layout_of(x), tracked=False, is_data=True))
+
+
+@hook
+def refresh_view(x: Tensor) -> None:
+    """Read a view's root again, after the root has moved on."""
+    assert x._view is not None
+    root, layout, tracked, _ = x._view
+    fresh = read(root, layout, tracked)
+    x._array, x._node, x._marks, x._backend = fresh._array, fresh._node, fresh._marks, root._backend
+    root._watch(x)

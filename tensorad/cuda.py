@@ -1,0 +1,1 @@
+"""Questions about CUDA. The first one imports CuPy."""

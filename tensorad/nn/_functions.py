@@ -1,0 +1,150 @@
+"""What the layers and losses compute."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from tensorad._backend.dtypes import INDEX
+from tensorad._core.dispatch import apply, common_backend
+from tensorad._core.tensor import Tensor
+from tensorad._ops import elementwise, fused
+from tensorad._ops.creation import as_tensor
+from tensorad._ops.gather import checked_index
+from tensorad._ops.linalg import times_matrix
+from tensorad._ops.pointwise import cast
+from tensorad._ops.views import permuted, reshaped
+
+_BAD_LABEL = (
+    "cross_entropy: label {index} is out of range for {size} classes, which are 0 to {last}."
+)
+
+
+def refuse_unsupported(name: str, **arguments: tuple[Any, Any]) -> None:
+    """Raise if one of PyTorch's arguments, given as (value, default), is not at its default."""
+    for argument, (value, default) in arguments.items():
+        if value is not default and (default is None or value != default):
+            raise NotImplementedError(f"{name}: {argument}= is not supported. Leave it out.")
+
+
+def relu(input: Any, inplace: bool = False) -> Tensor:
+    """Return `max(input, 0)`, whose gradient at 0 is 0.
+
+    Examples
+    --------
+    >>> F.relu(ta.tensor([-1.0, 2.0]))
+    tensor([0., 2.])
+    """
+    result = elementwise.relu(input)
+    if not inplace:
+        return result
+    input[...] = result
+    return input
+
+
+def tanh(input: Any) -> Tensor:
+    """Return the hyperbolic tangent."""
+    return elementwise.tanh(input)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """Return `input @ weight.T + bias`, computed in the dtype of `weight`.
+
+    Examples
+    --------
+    >>> F.linear([[1.0, 2.0]], ta.tensor([[3.0, 4.0]]), ta.tensor([0.5]))
+    tensor([[11.5]])
+    """
+    weight = as_tensor("linear", weight, input)
+    x = as_tensor("linear", input, weight)
+    bias = None if bias is None else as_tensor("linear", bias, weight)
+    common_backend("linear", (x, weight, bias))
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}. "
+            "The weight is (out_features, in_features), and the input ends in in_features."
+        )
+    if x.dtype.kind == "c" or weight.dtype.kind != "f":
+        raise TypeError(f"linear: got {x.dtype} input and {weight.dtype} weight, expected floats.")
+    product = times_matrix(cast(x, weight.dtype), weight, transposed=True)
+    return product if bias is None else product + cast(bias, weight.dtype)
+
+
+def activated_linear(input: Any, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """Return "relu" or "tanh" of `linear`, with the bias and the activation as one op."""
+    product = linear(input, weight)
+    if bias.shape != weight.shape[:1]:
+        return getattr(elementwise, activation)(product + cast(bias, weight.dtype))
+    rows = reshaped(product, (prod(product.shape[:-1]), *bias.shape))
+    result = apply(fused.bias_activation, rows, cast(bias, weight.dtype), activation=activation)
+    return reshaped(result, product.shape)
+
+
+def check_loss_options(
+    name: str, weight: Any, ignore_index: int, reduction: str, label_smoothing: float
+) -> None:
+    """Raise unless cross-entropy supports these options."""
+    refuse_unsupported(
+        name,
+        weight=(weight, None),
+        ignore_index=(ignore_index, -100),
+        label_smoothing=(label_smoothing, 0.0),
+    )
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'{name}: reduction is {reduction!r}, expected "mean", "sum" or "none".')
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return the cross-entropy between `softmax(input)` and integer labels, as one fused op.
+
+    Parameters
+    ----------
+    input : array_like
+        Logits of shape (C,), (N, C) or (N, C, d1, ...).
+    target : array_like
+        Labels from 0 to C - 1, in the shape of `input` without C. Any other is an IndexError.
+    reduction : {"mean", "sum", "none"}
+        How the losses of the examples are combined.
+    weight, ignore_index, label_smoothing
+        Not supported: a value other than the default raises NotImplementedError.
+
+    Examples
+    --------
+    >>> print(f"{F.cross_entropy(ta.zeros((2, 4)), [0, 3]):.4f}")
+    1.3863
+    """
+    check_loss_options("cross_entropy", weight, ignore_index, reduction, label_smoothing)
+    logits = as_tensor("cross_entropy", input, target)
+    labels = as_tensor("cross_entropy", target, logits)
+    common_backend("cross_entropy", (logits, labels))
+    shape = logits.shape
+    if labels.dtype.kind == "f" and labels.shape == shape:
+        raise NotImplementedError("cross_entropy: class probabilities are not supported as target.")
+    if logits.dtype.kind != "f" or labels.dtype.kind not in "iu":
+        raise TypeError(
+            f"cross_entropy: got {logits.dtype} logits and {labels.dtype} labels, expected "
+            "floating logits and integer labels. Convert them with .astype()."
+        )
+    expected = (*shape[:1], *shape[2:]) if len(shape) > 1 else ()
+    if not shape or labels.shape != expected or not (classes := shape[len(shape) > 1]):
+        raise ValueError(
+            f"cross_entropy: logits of shape {shape} need at least one class and labels of shape "
+            f"{expected}, but the labels have shape {labels.shape}."
+        )
+    if len(shape) > 2:
+        logits = permuted(logits, [0, *range(2, len(shape)), 1])
+    count = labels.size
+    labels = reshaped(cast(labels, INDEX), (count,))
+    labels = apply(checked_index, labels, 0, classes, complaint=_BAD_LABEL)
+    losses = apply(fused.cross_entropy, reshaped(logits, (count, classes)), labels)
+    if reduction == "none":
+        return reshaped(losses, expected)
+    return losses.sum() if reduction == "sum" else losses.mean()

@@ -1,0 +1,274 @@
+"""Parameters, and the modules that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from textwrap import indent
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tensorad._backend.device import DeviceLike, find_backend
+from tensorad._backend.dtypes import checked_dtype
+from tensorad._core.tensor import Tensor
+from tensorad._ops.creation import asarray, convert, stop_gradient, zeros_like
+
+
+class Parameter(Tensor):
+    """A tensor that a `Module` trains. It starts as a copy of `data`.
+
+    Examples
+    --------
+    >>> nn.Parameter(ta.zeros(2))
+    tensor([0., 0.], requires_grad=True)
+    """
+
+    __module__ = "tensorad.nn"
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        super().__init__(stop_gradient(data), requires_grad=requires_grad)
+
+
+class IncompatibleKeys(NamedTuple):
+    """The keys that `load_state_dict` did not match."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """The base of layers and models. A subclass defines `forward`.
+
+    Parameters and modules that are assigned as attributes belong to the module.
+
+    Examples
+    --------
+    >>> class Scale(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.factor = nn.Parameter(ta.ones(2))
+    ...     def forward(self, x):
+    ...         return self.factor * x
+    >>> [name for name, _ in Scale().named_parameters()]
+    ['factor']
+    """
+
+    __module__ = "tensorad.nn"
+
+    training = True
+    _buffers: tuple[tuple[str, bool], ...] = ()  # each buffer's name, and whether it is saved
+
+    def __init__(self) -> None:
+        self.training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the module's output. Call the module itself, not this."""
+        raise NotImplementedError(f"{type(self).__name__}: defines no forward method.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{type(self).__name__}: {name} is a parameter, and a {type(value).__name__} in "
+                f"its place would no longer train. Assign an nn.Parameter, or set {name}.data."
+            )
+        object.__setattr__(self, name, value)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Add a child module under `name`."""
+        if not isinstance(module, Module | None):
+            raise TypeError(f"{type(self).__name__}: got a {type(module).__name__}, not a Module.")
+        setattr(self, name, module)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter under `name`."""
+        if not isinstance(param, Parameter | None):
+            raise TypeError(f"register_parameter: got a {type(param).__name__}, not a Parameter.")
+        setattr(self, name, param)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Add a tensor that is not trained, but moves with the module and is in its state."""
+        setattr(self, name, None if tensor is None else asarray(tensor))
+        self._buffers = tuple({**dict(self._buffers), name: persistent}.items())
+
+    # Walking the tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yield each direct child module once, with its name."""
+        return _once(self._attributes(Module))
+
+    def children(self) -> Iterator[Module]:
+        """Yield each direct child module once."""
+        return (child for _, child in self.named_children())
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """Yield this module and each one below it once, with its dotted name."""
+        return _once([(prefix.rstrip("."), module) for prefix, module in self._walk()])
+
+    def modules(self) -> Iterator[Module]:
+        """Yield this module and each one below it once."""
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Yield each parameter once, with its dotted name."""
+        start = prefix and prefix + "."
+        owners = self._walk(start) if recurse else [(start, self)]
+        return _once(
+            [(at + name, p) for at, owner in owners for name, p in owner._attributes(Parameter)]
+        )
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yield each parameter once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each buffer once, with its dotted name."""
+        return _once(
+            [(at + name, b) for at, owner in self._walk() for name, b in owner._own_buffers()]
+        )
+
+    def buffers(self) -> Iterator[Tensor]:
+        """Yield each buffer once."""
+        return (buffer for _, buffer in self.named_buffers())
+
+    def _attributes(self, kind: type) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def _own_buffers(self, saved_only: bool = False) -> list[tuple[str, Tensor]]:
+        names = [name for name, is_saved in self._buffers if is_saved or not saved_only]
+        return [(name, vars(self)[name]) for name in names if vars(self).get(name) is not None]
+
+    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Yield every module with its prefix, once for each path to it that has no loop."""
+        yield prefix, self
+        above = (*above, id(self))
+        for name, child in self._attributes(Module):
+            if id(child) not in above:
+                yield from child._walk(f"{prefix}{name}.", above)
+
+    # Changing the whole tree
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module below this one, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every module below."""
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradient of every parameter."""
+        clear_gradients(self.parameters(), set_to_none)
+
+    def to(self, device: DeviceLike | None = None, dtype: Any = None) -> Self:
+        """Move the parameters and buffers, or convert the floating ones, in place.
+
+        They stay the same objects, so an optimizer that holds them stays valid.
+        """
+        if isinstance(device, np.dtype | type):  # PyTorch's `module.to(dtype)`
+            device, dtype = None, device
+        if device is not None:
+            device = find_backend(device).name
+        if dtype is not None and checked_dtype("to", dtype).kind != "f":
+            raise TypeError(f"to: got dtype {np.dtype(dtype)}, expected a floating one.")
+        tensors = [*self.parameters(), *self.buffers()]
+        values = [
+            convert("to", t.detach(), dtype if t.dtype.kind == "f" else None, None).to(
+                device or t.device
+            )
+            for t in tensors
+        ]
+        for tensor, value in zip(tensors, values):
+            tensor.data = value
+        return self
+
+    # State
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: tensor
+            for prefix, owner in self._walk()
+            for name, tensor in owner._attributes(Parameter) + owner._own_buffers(saved_only=True)
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a snapshot of the parameters and buffers, under PyTorch's keys."""
+        return {name: tensor.detach() for name, tensor in self._state().items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Copy tensors or NumPy arrays into the parameters and buffers: all of them, or none."""
+        own = self._state()
+        missing = [name for name in own if name not in state_dict]
+        unexpected = [name for name in state_dict if name not in own]
+        values = {
+            name: convert(f"load_state_dict: {name}", state_dict[name], t.dtype, t._backend).to(
+                t.device
+            )
+            for name, t in own.items()
+            if name in state_dict
+        }
+        faults = [
+            f"{name} has shape {value.shape}, expected {own[name].shape}"
+            for name, value in values.items()
+            if value.shape != own[name].shape
+        ]
+        if strict:
+            faults += [f"{name} is missing" for name in missing]
+            faults += [f"{name} is not in the module" for name in unexpected]
+        if faults:
+            raise ValueError(f"load_state_dict: nothing was loaded, because {'; '.join(faults)}.")
+        for name, value in [(name, value.detach()) for name, value in values.items()]:
+            own[name].data = value
+        return IncompatibleKeys(missing, unexpected)
+
+    def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [f"({name}): {child!r}" for name, child in self._attributes(Module)]
+        if not lines:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _once(pairs: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yield the pairs whose object has not come before."""
+    seen = set()
+    for name, value in pairs:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+
+
+def clear_gradients(parameters: Iterator[Tensor], set_to_none: bool) -> None:
+    """Drop each gradient, or fill it with zeros."""
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif (grad := parameter.grad) is not None:
+            grad.data = zeros_like(grad)
