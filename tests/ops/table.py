@@ -1,0 +1,413 @@
+"""The op table: one record for each public function or distinct use of one.
+
+Every suite that checks ops is driven from `RECORDS`, so a new op needs only a record here.
+"""
+
+import operator
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+import tensorad as ta
+import tensorad.nn.functional as F
+from tensorad._backend.cpu import CPU
+from tensorad._ops import fused
+from tensorad._ops.creation import transfer
+from tensorad._ops.pointwise import scale
+from tensorad.nn._functions import activated_linear
+
+FLOATS = ("float64", "float32", "float16")
+INTEGERS = ("int64", "int32", "int8", "uint8", "uint64", "bool")
+REALS = FLOATS + INTEGERS
+NUMBERS = (*REALS, "complex128")
+MIXED = [
+    ("float32", "float64"), ("int64", "float32"), ("float32", "bool"), ("uint8", "int8"),
+    ("int64", "uint64"),
+]  # fmt: skip
+SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -2.5]
+
+ANY_SHAPE = [[(3, 4)], [()], [(0, 3)], [(1,)]]
+PAIRS = [[(3, 4), (3, 4)], [(2, 1, 3), (2, 1)], [(), (3,)], [(), ()], [(0, 3), (3,)]]
+MATRIX = [[(3, 4)]]
+CUBE = [[(2, 3, 4)]]
+
+
+@contextmanager
+def quietly():
+    """Hide NumPy's warnings about NaN, empty slices and discarded imaginary parts."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+@dataclass(frozen=True)
+class Record:
+    """One function of tensors, with its meaning in NumPy and the arguments to try it on."""
+
+    name: str
+    ours: Callable
+    reference: Callable
+    shapes: list
+    """Lists of argument shapes. The first is also tried in every dtype, strided and tied."""
+    dtypes: tuple = NUMBERS
+    domain: tuple = (-2.0, 2.0)
+    """The range of floating arguments. The function is smooth almost everywhere in it."""
+    special: bool = True
+    """Whether to try NaN, infinities and signed zeros."""
+    differentiable: bool = True
+    """False where the derivative is by design not that of the value."""
+
+    def samples(self):
+        """Yield the tuples of NumPy arguments that the reference accepts."""
+        return (args for args in self._candidates() if self._error(args) is None)
+
+    def rejected(self):
+        """Yield each tuple of arguments that the reference refuses, with its exception."""
+        return ((args, error) for args in self._candidates() if (error := self._error(args)))
+
+    def smooth_samples(self):
+        """Yield float64 arguments with no ties, where the result is floating and differentiable."""
+        if self.differentiable and "float64" in self.dtypes:
+            rng = self._rng()
+            for shapes in self.shapes:
+                args = tuple(self._draw(rng, shape, "float64") for shape in shapes)
+                if self._error(args) is None and self.expected(*args).dtype == np.float64:
+                    yield args
+
+    def expected(self, *args):
+        """Return the reference's result as an array."""
+        with quietly():
+            return np.asarray(self.reference(*args))
+
+    def _error(self, args):
+        try:
+            self.expected(*args)
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
+            return error
+        return None
+
+    def _rng(self):
+        return np.random.default_rng(zlib.crc32(self.name.encode()))
+
+    def _draw(self, rng, shape, dtype):
+        kind = np.dtype(dtype).kind
+        if kind in "biu":
+            values = rng.integers(-4 if kind == "i" else 0, 2 if kind == "b" else 6, shape)
+        else:
+            values = rng.uniform(*self.domain, shape)
+            values = values + 1j * rng.uniform(-1, 1, shape) if kind == "c" else values
+        return np.array(values, dtype)
+
+    def _candidates(self):
+        rng, first, usual = self._rng(), self.shapes[0], self.dtypes[0]
+        for shapes in self.shapes:
+            yield tuple(self._draw(rng, shape, usual) for shape in shapes)
+        if not first:
+            return
+        for dtype in self.dtypes[1:]:
+            yield tuple(self._draw(rng, shape, dtype) for shape in first)
+        for pair in MIXED:
+            if len(first) == 2 and self.dtypes in (REALS, NUMBERS):
+                yield tuple(self._draw(rng, shape, dtype) for shape, dtype in zip(first, pair))
+        if all(first):  # reversed and transposed, then broadcast
+            yield tuple(self._draw(rng, shape[::-1], usual)[::-1].T for shape in first)
+            yield tuple(np.broadcast_to(self._draw(rng, s[1:], usual), s) for s in first)
+        yield tuple(np.array(self._draw(rng, shape, usual).round(), usual) for shape in first)
+        if len(first) > 1 and len(set(first)) == 1:
+            yield (self._draw(rng, first[0], usual),) * len(first)
+        for dtype in ("float64", "float32"):
+            if self.special and dtype in self.dtypes:
+                yield tuple(np.array(rng.choice(SPECIAL, shape), dtype) for shape in first)
+
+
+def as_tensors(arrays):
+    """Return new tensors on the current device, which are views or one object if the arrays are."""
+
+    def convert(array):
+        if array.size and array.ndim and array.strides[0] == 0:
+            return ta.broadcast_to(ta.tensor(array[0]), array.shape)
+        if array.size and not array.flags.c_contiguous:
+            return ta.tensor(array.T[::-1])[::-1].T
+        return ta.tensor(array)
+
+    made = {id(array): convert(array) for array in arrays}
+    return [made[id(array)] for array in arrays]
+
+
+def assert_matches(actual, expected, context=""):
+    """Check a tensor's shape, dtype and value: exactly for integers, else to a few roundings."""
+    actual, expected = actual.numpy(), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), context
+    if expected.dtype.kind in "fc":
+        tolerance = {2: 4, 4: 32}.get(expected.itemsize, 256) * float(np.finfo(expected.dtype).eps)
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=context)
+    else:
+        np.testing.assert_array_equal(actual, expected, err_msg=context)
+
+
+def use(name, function, shapes=MATRIX, **options):
+    """Return the record of `function(xp, *args)`, where `xp` is either tensorad or NumPy."""
+    return Record(name, lambda *a: function(ta, *a), lambda *a: function(np, *a), shapes, **options)
+
+
+def call(name, shapes, *extra, options=None, **keywords):
+    """Return the record of the function that has this name in both libraries."""
+    spelled = [*map(repr, extra), *(f"{key}={value}" for key, value in keywords.items())]
+    return use(
+        f"{name}({', '.join(spelled)})" if spelled else name,
+        lambda xp, *args: getattr(xp, name)(*args, *extra, **keywords),
+        shapes,
+        **options or {},
+    )
+
+
+def unary(names, **options):
+    return [call(name, ANY_SHAPE, options=options) for name in names.split()]
+
+
+def binary(names, **options):
+    return [call(name, [*PAIRS, [(3,), (4,)]], options=options) for name in names.split()]
+
+
+def written(name, key, value_shape, update=None, shape=(3, 4)):
+    """Return the record of `x[key] = v`, or of `x[key] += v` and its kin, on a copy of `x`."""
+
+    def write(xp, x, value):
+        x = x.copy()
+        x[key] = value if update is None else update(x[key], value)
+        return x
+
+    return use(name, write, [[shape, value_shape], [shape, ()], [shape, (7,)]], dtypes=REALS)
+
+
+ELEMENTWISE = [
+    *unary("negative positive square exp expm1 sin cos sinh cosh tanh arctan arcsinh"),
+    *unary("absolute sign floor ceil trunc rint isnan isinf isfinite logical_not invert"),
+    *unary("sqrt log log1p log2 log10 reciprocal", domain=(0.3, 3.0)),
+    *unary("arcsin arccos arctanh tan", domain=(-0.8, 0.8)),
+    *unary("arccosh", domain=(1.3, 3.0)),
+    *binary("add subtract multiply maximum minimum logaddexp hypot arctan2"),
+    *binary("divide power floor_divide remainder", domain=(0.4, 3.0)),
+    *binary("equal not_equal less less_equal greater greater_equal"),
+    *binary("logical_and logical_or logical_xor"),
+    *binary("bitwise_and bitwise_or bitwise_xor left_shift right_shift", dtypes=INTEGERS + FLOATS),
+    *[
+        use(name, lambda xp, x, function=function: function(x), ANY_SHAPE, **options)
+        for name, function, options in [
+            ("x + 1", lambda x: x + 1, {}),
+            ("2.5 - x", lambda x: 2.5 - x, {}),
+            ("x * True", lambda x: x * True, {}),
+            ("0 * x", lambda x: 0 * x, {}),
+            ("x / 4", lambda x: x / 4, {}),
+            ("3 / x", lambda x: 3 / x, {"domain": (0.4, 3.0)}),
+            ("x ** 3", lambda x: x**3, {}),
+            ("1.5 ** x", lambda x: 1.5**x, {}),
+            ("x // -3", lambda x: x // -3, {}),
+            ("x % -0.75", lambda x: x % -0.75, {}),
+            ("x + 300", lambda x: x + 300, {}),
+            ("x < -1", lambda x: x < -1, {}),
+            ("x >= 0.5", lambda x: x >= 0.5, {}),
+            ("-abs(+x)", lambda x: -abs(+x), {}),
+            ("bit operators", lambda x: (~x & 5 | 8 ^ x) << 1 >> 2, {}),
+            ("x << 70", lambda x: x << 70, {"dtypes": INTEGERS}),
+            ("x * float64", lambda x: x * np.float64(0.1), {}),
+            ("array * x", lambda x: np.array([[2], [3]], np.float32)[:, None] * x, {}),
+        ]
+    ],
+    use("where", lambda xp, x, y: xp.where(x > 0, x, y), PAIRS, dtypes=REALS),
+    use("where with a scalar", lambda xp, x: xp.where(x > 0, 0.5, x), ANY_SHAPE, dtypes=REALS),
+    use("where on numbers", lambda xp, x: xp.where(x, 1, 0.0), differentiable=False),
+    call("clip", ANY_SHAPE, -1, 1, options={"dtypes": REALS}),
+    call("clip", MATRIX, None, 0.5, options={"dtypes": REALS}),
+    call("clip", MATRIX, 2, 1000, options={"dtypes": REALS}),
+    call("clip", [[(3, 4), (4,), (3, 1)]], options={"dtypes": REALS}),
+    Record("relu", F.relu, lambda x: np.maximum(x, 0), ANY_SHAPE, FLOATS + INTEGERS[:-1]),
+    Record("scale", scale, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y), PAIRS, FLOATS),
+]
+
+REDUCIBLE = [[(2, 3, 4)], [(3, 1, 2)], [(0, 3, 2)], [(2, 0, 3)], [(5,)]]
+REDUCTIONS = [
+    *[
+        record
+        for name in ("sum", "prod", "max", "min", "mean", "var", "std", "any", "all")
+        for record in (
+            call(name, [*ANY_SHAPE, [(5,)]]),
+            call(name, REDUCIBLE, axis=1),
+            call(name, REDUCIBLE, axis=(-1, 0), keepdims=True),
+        )
+    ],
+    *[
+        record
+        for name in ("argmax", "argmin")
+        for record in (
+            call(name, ANY_SHAPE),
+            call(name, MATRIX, keepdims=True),
+            call(name, REDUCIBLE, axis=1),
+            call(name, REDUCIBLE, axis=-1, keepdims=True),
+        )
+    ],
+    call("sum", MATRIX, axis=()),
+    call("sum", MATRIX, dtype="float32", options={"dtypes": FLOATS[:2] + INTEGERS}),
+    call("mean", MATRIX, dtype="float64", options={"dtypes": REALS}),
+    call("var", MATRIX, axis=0, ddof=1),
+    call("std", MATRIX, axis=1, correction=1),
+]
+
+PRODUCTS = [
+    call("matmul", [[(3, 4), (4, 2)], [(0, 4), (4, 2)], [(3, 0), (0, 2)], [(3, 4), (3, 4)]]),
+    use("matmul of vectors", lambda xp, a, b: a @ b,
+        [[(4,), (4,)], [(3, 4), (4,)], [(4,), (4, 2)], [(0,), (0,)], [(), (3,)], [(3,), (2,)]]),
+    use("matmul of stacks", lambda xp, a, b: a @ b,
+        [[(2, 3, 3), (2, 3, 3)], [(2, 1, 2, 3), (3, 3, 2)], [(2, 2, 3), (3, 2)], [(2, 2, 3), (3,)],
+         [(2, 3), (2, 3, 2)], [(3,), (2, 3, 2)], [(0, 2, 3), (1, 3, 2)], [(2, 2, 2), (3, 2, 2)]]),
+]  # fmt: skip
+
+SHAPES = [
+    call("reshape", [[(3, 4)], [(0, 3)], [(5,)]], (2, -1)),
+    call("reshape", [[(1, 1)], [()], [(2,)]], ()),
+    call("ravel", ANY_SHAPE),
+    call("transpose", ANY_SHAPE),
+    call("transpose", CUBE + MATRIX, (1, -1, 0)),
+    call("swapaxes", CUBE + MATRIX, 0, 2),
+    call("matrix_transpose", [*CUBE, [(3,)]]),
+    call("moveaxis", CUBE + MATRIX, (0, 1), (2, 0)),
+    call("expand_dims", ANY_SHAPE, (0, -1)),
+    call("squeeze", [[(1, 3, 1)], [(1,)], [()]]),
+    call("squeeze", [[(1, 3, 1)], [(2, 1)]], 0),
+    call("flip", ANY_SHAPE),
+    call("flip", [*CUBE, [(3,)]], 1),
+    call("broadcast_to", [[(3, 1)], [()], [(2, 3, 4)], [(5,)]], (2, 3, 4)),
+    call("broadcast_to", [[(3,)], [(1, 1)]], (0, 3)),
+    use("flatten", lambda xp, x: x.T.flatten(), ANY_SHAPE),
+    use("chain of views", lambda xp, x: x.mT[::-1, 1:].reshape(2, 3, 3, 1).T[0], CUBE),
+    use("concatenate", lambda xp, x, y: xp.concatenate([x, y, x], axis=-1),
+        [[(2, 3), (2, 3)], [(2, 0), (2, 1)], [(0, 2), (0, 1)], [(2, 3), (3, 3)], [(), ()]]),
+    use("concatenate flat", lambda xp, x, y: xp.concatenate([x, y], axis=None), PAIRS),
+    use("stack", lambda xp, x, y: xp.stack([x, y], axis=-1), PAIRS),
+]  # fmt: skip
+
+CREATION = [
+    use("asarray of a list", lambda xp, x, y: xp.asarray([[x, y], [y, x]]), PAIRS),
+    Record("tensor", lambda x: ta.tensor(x), np.array, ANY_SHAPE),
+    Record("stop_gradient", lambda x: ta.stop_gradient(x), np.array, ANY_SHAPE,
+           differentiable=False),
+    Record("transfer", lambda x: transfer(transfer(x, target=CPU), target=x._backend), np.array,
+           ANY_SHAPE),
+    call("astype", ANY_SHAPE, "float64", options={"dtypes": REALS}),
+    call("astype", MATRIX, "float32", options={"dtypes": REALS}),
+    call("astype", MATRIX, "int32", options={"dtypes": REALS, "special": False}),
+    call("astype", MATRIX, "bool"),
+    *unary("zeros_like ones_like"),
+    call("full_like", ANY_SHAPE, 3),
+    use("full", lambda xp, x: xp.full((2, 3), x), [[(3,)], [()], [(2,)]]),
+    use("linspace", lambda xp, x, y: xp.linspace(x, y, 4), PAIRS, special=False),
+    use("linspace open", lambda xp, x: xp.linspace(x, 3, 5, endpoint=False), [[()]], special=False),
+    Record("empty_like", lambda x: ta.empty_like(x), np.zeros_like, ANY_SHAPE),
+    Record("empty", lambda: ta.empty((2, 3)), lambda: np.zeros((2, 3)), [[]]),
+    call("zeros", [[]], (2, 0)),
+    call("zeros", [[]], -1),
+    call("ones", [[]], 3, dtype="int8"),
+    call("ones", [[]], 2.5),
+    call("arange", [[]], 5),
+    call("arange", [[]], 1, -1, -0.25, dtype="float32"),
+    call("linspace", [[]], 0, 1, 5),
+    call("eye", [[]], 2, 3, k=1),
+]  # fmt: skip
+
+ROWS, COLUMNS = np.array([[2], [0], [2]]), np.array([1, -1])
+MASK = np.array([True, False, True])
+KEYS = {
+    "1": (1, (4,)),
+    "-1, 2": ((-1, 2), ()),
+    "::-1, 1::2": (np.s_[::-1, 1::2], (3, 2)),
+    "..., None, 0": (np.s_[..., None, 0], (3, 1)),
+    "2:1": (np.s_[2:1], (4,)),
+    "...": (..., (3, 4)),
+    "[2, 0, 2]": ([2, 0, 2], (3, 4)),
+    ":, columns": (np.s_[:, COLUMNS], (3, 2)),
+    "rows, columns": ((ROWS, COLUMNS), (3, 2)),
+    "mask": (MASK, (2, 4)),
+    "3": (3, (4,)),
+    "[0, 3]": ([0, 3], (4,)),
+}
+
+
+def _masked_fill(xp, x):
+    x = x.copy()
+    x[x > 1] = 1
+    return x
+
+
+def _recurrence(xp, x):
+    y = xp.zeros_like(x)
+    for row in range(1, len(x)):
+        y[row] = y[row - 1] * x[row] + x[row - 1]
+    return y
+
+
+def _overlapping(xp, x):
+    x = x.copy()
+    x[:, 1:] *= x[:, :-1]
+    x[::-1] = x
+    return x
+
+
+INDEXING = [
+    *[use(f"x[{text}]", lambda xp, x, key=key: x[key]) for text, (key, _) in KEYS.items()],
+    *[written(f"x[{text}] = v", key, shape) for text, (key, shape) in KEYS.items()],
+    written("x[1:] += v", np.s_[1:], (4,), operator.iadd),
+    written("x[[2, 0, 2]] *= v", [2, 0, 2], (3, 1), operator.imul),
+    use("x[rows, :, columns]", lambda xp, x: x[ROWS // 2, :, COLUMNS], CUBE),
+    use("x[argmax]", lambda xp, x: x[xp.arange(3), x.argmax(1)]),
+    use("x[scalar tensor]", lambda xp, x: x[x[:, 0].argmin()]),
+    use("x[x > 0]", lambda xp, x: x[x > 0], ANY_SHAPE, dtypes=REALS),
+    use("x[x > 1] = 1", _masked_fill, ANY_SHAPE, dtypes=REALS),
+    use("recurrence", _recurrence),
+    use("overlapping writes", _overlapping),
+]
+
+LABELS = np.array([3, 0, 3])
+
+
+def _cross_entropy(logits):
+    shifted = logits - logits.max(1, keepdims=True)
+    return np.log(np.exp(shifted).sum(1)) - shifted[np.arange(3), LABELS]
+
+
+def _fused_adam(param, grad, mean, square):
+    step, rate = ta.full((), 3.0), ta.full((), 0.1)
+    options = {"beta1": 0.5, "beta2": 0.75, "eps": 0.01, "weight_decay": 0.25}
+    return ta.stack(fused.adam(param, grad, mean, square, step, rate, **options))
+
+
+def _adam(param, grad, mean, square):
+    grad = grad + 0.25 * param
+    mean, square = (mean + grad) / 2, 0.75 * square + 0.25 * grad**2
+    move = 0.1 * mean / (1 - 0.5**3) / (np.sqrt(square / (1 - 0.75**3)) + 0.01)
+    return np.stack([param - move, mean, square])
+
+
+def _philox():
+    return np.random.Generator(np.random.Philox(7))
+
+
+AFFINE = [[(3, 4), (2, 4), (2,)], [(4,), (2, 4), (2,)], [(2, 1, 3), (2, 3), (2,)],
+          [(0, 4), (2, 4), (2,)], [(3, 5), (2, 4), (2,)]]  # fmt: skip
+TRAINING = [
+    Record("linear", F.linear, lambda x, w, b: x @ w.T + b, AFFINE, FLOATS),
+    Record("linear and relu", lambda *a: activated_linear(*a, "relu"),
+           lambda x, w, b: np.maximum(x @ w.T + b, 0), AFFINE, FLOATS),
+    Record("linear and tanh", lambda *a: activated_linear(*a, "tanh"),
+           lambda x, w, b: np.tanh(x @ w.T + b), AFFINE, FLOATS),
+    Record("cross_entropy", lambda x: F.cross_entropy(x, LABELS, reduction="none"),
+           _cross_entropy, [[(3, 4)], [(3, 9)], [(3, 3)]], FLOATS),
+    Record("adam", _fused_adam, _adam, [[(2, 3)] * 4, [()] * 4, [(0,)] * 4], FLOATS[:2], (0.6, 2)),
+    Record("normal", lambda x: ta.random.default_rng(7).normal(x, 2.0),
+           lambda x: _philox().normal(x, 2.0), ANY_SHAPE, ("float64",)),
+]  # fmt: skip
+
+RECORDS = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *SHAPES, *CREATION, *INDEXING, *TRAINING]
