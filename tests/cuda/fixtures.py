@@ -1,13 +1,46 @@
 """Fixtures that make "cuda" usable."""
 
+import sys
+
 import pytest
+
+import tensorad as ta
+from tensorad._backend import cuda
+from tests.cuda import emulator, standin
+from tests.cuda.standin.runtime import machine
+from tests.cuda.tools import missing
 
 
 @pytest.fixture
-def emulated_cuda():
-    pytest.skip("no CuPy stand-in")
+def emulated_cuda(monkeypatch):
+    """Put the stand-in in CuPy's place, with fresh backends. Gives the pretended machine."""
+    if emulator.compiler() is None:
+        missing("the CUDA emulator needs Linux and a C++ compiler (g++, clang++ or $CXX)")
+    monkeypatch.setitem(sys.modules, "cupy", standin.new_cupy())
+    monkeypatch.setattr(cuda, "_probe", cuda.Probe())
+    return machine
 
 
 @pytest.fixture
 def real_cuda():
-    pytest.skip("no CUDA device")
+    """Skip the test unless there is a real device."""
+    try:
+        ta.device("cuda")
+    except ta.DeviceError as error:
+        pytest.skip(f"needs a GPU ({str(error).removeprefix('device: ').partition('. ')[0]})")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("ascending", marks=pytest.mark.emulated),
+        pytest.param("descending", marks=pytest.mark.emulated),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def cuda_backend(request):
+    """The backend of "cuda:0": on the stand-in in both thread orders, and on a GPU."""
+    if request.param == "gpu":
+        request.getfixturevalue("real_cuda")
+    else:
+        request.getfixturevalue("emulated_cuda").descending = request.param == "descending"
+    return cuda.backend(0)
