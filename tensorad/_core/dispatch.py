@@ -21,10 +21,6 @@ from tensorad._core.tensor import Tensor, snapshot, wrap
 
 _ndarray = np.ndarray
 
-# Saving a view pins its root, and the next write to the root would then copy all of it. A view
-# this many times smaller than its root is copied instead.
-_PIN_RATIO = 4
-
 
 @hook
 def apply(op: Op, *operands: Any, **params: Any) -> Any:
@@ -108,9 +104,7 @@ def _save(
         if isinstance(value, Tensor):
             if node.marks is not None:
                 node.marks[position] = value._marks
-            view, backend, value = value._view, value._backend, value._array
-            if view is not None and value.size * _PIN_RATIO <= view.root._array.size:
-                value = backend.copy(value)
+            value = value._unpinned()
         elif type(value) is _ndarray:
             value = CPU.copy(value)  # the caller may overwrite it
         saved[position] = value
@@ -129,7 +123,7 @@ def _conform(op: Op, operands: Sequence[Any], lift: bool = False) -> list[Any]:
         for operand in operands
     ]
     if lift and not any(isinstance(value, Tensor) for value in values):
-        dtypes = op.operand_dtypes(promotion_types(values)) or [None] * len(values)
+        dtypes: Sequence[Any] = op.operand_dtypes(promotion_types(values)) or [None] * len(values)
         return [HOOKS["convert"](op.name, *pair, backend) for pair in zip(values, dtypes)]
     for position, value in enumerate(list(values)):
         if isinstance(value, Tensor) and value._kind == WEAK:

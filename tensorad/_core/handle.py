@@ -27,6 +27,10 @@ COMPUTED = 0  # a NumPy scalar: `+=` makes a new tensor
 ARRAY = 1  # a 0-d array: `+=` writes in place
 WEAK = 2  # a Python float: like COMPUTED, and it adopts the dtype and device that it meets
 
+# Keeping part of a buffer pins all of it, and the next write to its root would then copy it all.
+# A part this many times smaller than its buffer is copied instead.
+_PIN_RATIO = 4
+
 
 class View(NamedTuple):
     """How a view was taken from its root."""
@@ -70,6 +74,14 @@ class Handle:
         if self._array is None:
             HOOKS["refresh_view"](self)
         return self._array
+
+    def _unpinned(self) -> Array:
+        """Return the cached raw array for keeping: a copy, if it is a small part of its buffer."""
+        array = self._array
+        whole = array.base if self._view is None else self._view.root._array
+        if type(whole) is type(array) and array.size * _PIN_RATIO <= whole.size:
+            return self._backend.copy(array)
+        return array
 
     def _is_leaf(self) -> bool:
         return self._node is not None and self._node.op is LEAF

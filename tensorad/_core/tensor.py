@@ -402,7 +402,13 @@ class Tensor(Handle):
         return FUNCTIONS["matmul"](other, self)
 
     def __imatmul__(self, other: Any) -> Tensor:
-        return HOOKS["update_in_place"]("matmul", self, self @ other)
+        result = self @ other
+        if result.shape != self.shape:  # it would otherwise be broadcast
+            raise ValueError(
+                f"matmul: the result has shape {result.shape} and cannot be written in place to a "
+                f"tensor of shape {self.shape}. Make a new tensor instead."
+            )
+        return HOOKS["update_in_place"]("matmul", self, result)
 
 
 _new = object.__new__
@@ -420,7 +426,7 @@ def wrap(array: Array, backend: Backend, kind: int = COMPUTED) -> Tensor:
 
 
 def snapshot(tensor: Tensor, kind: int = COMPUTED) -> Tensor:
-    """Return an independent handle to `tensor`'s current value. Nothing is copied.
+    """Return an independent handle to `tensor`'s current value, usually on the same buffer.
 
     Derivatives flow through it if they are being tracked.
     """
@@ -428,7 +434,7 @@ def snapshot(tensor: Tensor, kind: int = COMPUTED) -> Tensor:
     if tensor._is_leaf():  # a leaf's node stands for the handle, so it cannot be shared
         result: Tensor = HOOKS["apply"](OPS["identity"], tensor)
     else:
-        result = wrap(tensor._array, tensor._backend)
+        result = wrap(tensor._unpinned(), tensor._backend)
         result._marks = tensor._marks
         if tensor._node is not None and current_mode().grad:
             result._node = tensor._node

@@ -18,7 +18,7 @@ from tensorad._core.mode import current_mode
 from tensorad._core.node import Node
 from tensorad._core.op import Op, Spec
 from tensorad._core.registry import FUNCTIONS, hook, numpy_function
-from tensorad._core.tensor import Tensor, snapshot, wrap
+from tensorad._core.tensor import Tensor, is_scalar, snapshot, wrap
 from tensorad._ops.pointwise import Elementwise, broadcast_shapes, cast, copy
 
 __all__ = [
@@ -109,7 +109,7 @@ def as_tensor(name: str, data: Any, *others: Any) -> Tensor:
 def as_shape(name: str, shape: Any) -> Shape:
     """Return an integer or a sequence of integers as a tuple."""
     try:
-        if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0):
+        if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) > 0:
             return tuple(map(operator.index, shape))
         return (operator.index(shape),)
     except TypeError:
@@ -193,7 +193,7 @@ def stop_gradient(x: Any) -> Tensor:
     """
     x = as_tensor("stop_gradient", x)
     result: Tensor = apply(_stop_gradient, x)
-    result._kind = x._kind
+    result._array, result._kind = x._unpinned(), x._kind
     return result
 
 
@@ -291,7 +291,7 @@ def full_like(
     """
     x = as_tensor("full_like", x)
     dtype = x.dtype if dtype is None else dtype
-    return _filled("full_like", x.shape, fill_value, dtype, device or x.device)
+    return _filled("full_like", x.shape, fill_value, dtype, x.device if device is None else device)
 
 
 @numpy_function
@@ -360,8 +360,13 @@ def linspace(
         return _placed(
             "linspace", np.linspace(start, stop, num, endpoint, dtype=dtype), None, device
         )
-    span = stop - start
-    ramp = np.linspace(0, 1, num, endpoint, dtype=np.result_type(span.dtype, 1.0))
+    start, stop = (
+        end if is_scalar(end) else as_tensor("linspace", end, start, stop) for end in (start, stop)
+    )
+    kinds = [1.0 if is_scalar(end) else end.dtype for end in (start, stop)]
+    floating = np.result_type(*kinds, 1.0)
+    span = np.ones((), floating) * stop - start  # in floats, since integers might wrap around
+    ramp = np.linspace(0, 1, num, endpoint, dtype=floating)
     values = ramp.reshape(-1, *[1] * span.ndim) * span + start
     if endpoint and num > 1:
         values[-1] = stop

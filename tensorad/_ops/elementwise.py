@@ -10,7 +10,7 @@ from tensorad._core.dispatch import apply
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops.creation import as_tensor, copy_of
-from tensorad._ops.pointwise import Elementwise, elementwise, scale
+from tensorad._ops.pointwise import Elementwise, Function, elementwise, scale
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
@@ -35,7 +35,7 @@ positive = elementwise("positive", {"fiu": "{x}"}, [1])
 reciprocal = elementwise("reciprocal", "1 / {x}", [lambda out: -out * out])
 square = elementwise("square", {"fiu": "{x} * {x}"}, [lambda x: 2 * x])
 sqrt = elementwise("sqrt", "sqrt{f}({x})", [lambda out: 0.5 / out])
-power = elementwise(
+power: Function = elementwise(
     "power",
     "pow{f}({x}, {y})",
     [lambda x, y: scale(y, power(x, y - 1)), lambda x, out: scale(out, log(x))],
@@ -64,20 +64,20 @@ remainder = elementwise(
 
 exp = elementwise("exp", "ta_exp{f}({x})", ["out"])
 expm1 = elementwise("expm1", "expm1{f}({x})", [lambda x: exp(x)])
-log = elementwise("log", "ta_log{f}({x})", [lambda x: 1 / x])
+log: Function = elementwise("log", "ta_log{f}({x})", [lambda x: 1 / x])
 log1p = elementwise("log1p", "log1p{f}({x})", [lambda x: 1 / (1 + x)])
 log2 = elementwise("log2", "log2{f}({x})", [lambda x: 1 / (x * _ln(2))])
 log10 = elementwise("log10", "log10{f}({x})", [lambda x: 1 / (x * _ln(10))])
 logaddexp = elementwise(
     "logaddexp",
     "ta_logaddexp{f}({x}, {y})",
-    [lambda x, out: exp(x - out), lambda y, out: exp(y - out)],
+    [lambda x, y: 1 / (1 + exp(y - x)), lambda x, y: 1 / (1 + exp(x - y))],
 )
 
 # Circular and hyperbolic functions
 
 sin = elementwise("sin", "sin{f}({x})", [lambda x: cos(x)])
-cos = elementwise("cos", "cos{f}({x})", [lambda x: -sin(x)])
+cos: Function = elementwise("cos", "cos{f}({x})", [lambda x: -sin(x)])
 tan = elementwise("tan", "tan{f}({x})", [lambda out: 1 + out * out])
 arcsin = elementwise("arcsin", "asin{f}({x})", [lambda x: 1 / sqrt((1 - x) * (1 + x))])
 arccos = elementwise("arccos", "acos{f}({x})", [lambda x: -1 / sqrt((1 - x) * (1 + x))])
@@ -85,10 +85,10 @@ arctan = elementwise("arctan", "atan{f}({x})", [lambda x: 1 / (1 + x * x)])
 arctan2 = elementwise(
     "arctan2",
     "atan2{f}({x}, {y})",
-    [lambda x, y: y / (x * x + y * y), lambda x, y: -x / (x * x + y * y)],
+    [lambda x, y: y / (r := hypot(x, y)) / r, lambda x, y: -x / (r := hypot(x, y)) / r],
 )
 sinh = elementwise("sinh", "sinh{f}({x})", [lambda x: cosh(x)])
-cosh = elementwise("cosh", "cosh{f}({x})", [lambda x: sinh(x)])
+cosh: Function = elementwise("cosh", "cosh{f}({x})", [lambda x: sinh(x)])
 tanh = elementwise("tanh", "ta_tanh{f}({x})", [lambda out: 1 - out * out])
 arcsinh = elementwise("arcsinh", "asinh{f}({x})", [lambda x: 1 / hypot(x, 1)])
 arccosh = elementwise("arccosh", "acosh{f}({x})", [lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1))])
@@ -121,7 +121,7 @@ relu = elementwise(
     function=lambda xp, x, out: xp.maximum(x, 0, out=out),
     like=np.positive,
 )
-_share = Elementwise(
+_share: Elementwise = Elementwise(
     "share",  # how much of maximum(x, y) is x's
     "{x} > {y} ? 1 : {x} == {y} ? 0.5{f} : 0",
     function=lambda xp, x, y, out: xp.add(x > y, 0.5 * (x == y), out=out),
@@ -203,10 +203,13 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     >>> ta.clip([-1.0, 0.5, 2.0], 0, 1)
     tensor([0. , 0.5, 1. ])
     """
-    if min is None and max is None:
-        return copy_of(x)
     if not is_scalar(x):
         x = as_tensor("clip", x, min, max)
+        if x.dtype.kind in "iu":  # a bound beyond the dtype's range limits nothing
+            min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
+            max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
+    if min is None and max is None:
+        return copy_of(x)
     if min is not None:
         x = maximum(x, min)
     return x if max is None else minimum(x, max)

@@ -21,7 +21,7 @@ from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops import fused_cuda
 from tensorad._ops.creation import convert, stop_gradient
 from tensorad._ops.elementwise import exp, log, relu, sqrt, tanh
-from tensorad._ops.pointwise import cast, scale
+from tensorad._ops.pointwise import cast, scale, summed
 from tensorad._ops.reduction import max_op, sum_op
 from tensorad._ops.views import reshaped
 
@@ -140,7 +140,7 @@ def _bias_activation(x: Any, bias: Any, activation: str) -> Any:
 
 def _bias_activation_adjoint(g: Any, out: Any, activation: str) -> Any:
     part = scale(g, out > 0 if activation == "relu" else 1 - out * out)
-    return part, sum_op(part, axes=(0,), keepdims=False)
+    return part, summed(part, (0,), keepdims=False)
 
 
 class _BiasActivation(Fused):

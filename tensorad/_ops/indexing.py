@@ -72,11 +72,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 
 def _conformed(name: str, value: Any, root: Tensor) -> Tensor:
     """Return `value` as a tensor with the dtype and device of `root`."""
-    value = (
-        convert(name, value, root._array.dtype, root._backend)
-        if not isinstance(value, Tensor)
-        else value
-    )
+    if not isinstance(value, Tensor):
+        value = convert(name, value, root._array.dtype, root._backend)
     if value._kind == WEAK:
         value = value.to(root._backend.name)
     common_backend(name, (root, value))
@@ -125,6 +122,8 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any) -> None:
         value = _fitted(name, value, layout.shape)
     if is_own_view:  # a copy of the value is cheaper than the copy of the root that it would force
         value = apply(copy, value, shape=value.shape, dtype=value.dtype)
+    elif value is root:  # a second holder, so that the write cannot overlap what it reads
+        value = snapshot(value)
     if not tracked and value._node is not None:
         value = stop_gradient(value)
 

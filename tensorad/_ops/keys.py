@@ -18,6 +18,8 @@ from tensorad._ops.gather import checked_index, index_shape
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import layout_of
 
+_NOT_INTEGERS = (Tensor, np.ndarray, bool, np.bool_)  # though they may define __index__
+
 
 class Selection(NamedTuple):
     """The elements that a key names."""
@@ -43,7 +45,7 @@ def _entry(x: Tensor, item: Any) -> Any:
     """Return one part of a key as an int, a slice, None, Ellipsis or a tensor."""
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
-    if not isinstance(item, Tensor | np.ndarray | bool) and hasattr(item, "__index__"):
+    if not isinstance(item, _NOT_INTEGERS) and hasattr(item, "__index__"):
         return operator.index(item)
     try:
         array = convert("index", item, None, x._backend)

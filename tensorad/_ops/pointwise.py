@@ -19,9 +19,12 @@ from tensorad._core.node import Node
 from tensorad._core.op import OPS, OUTPUT, Op, Spec
 from tensorad._core.registry import FUNCTIONS, HOOKS
 from tensorad._core.tensor import Tensor
+from tensorad._ops.cupy_forms import CUPY_FORMS
 
 Partial = int | str | Callable[..., Any]
 """A partial derivative: 0, 1 or -1, an operand's name, or a function of x, y, z and out."""
+
+Function = Callable[..., Tensor]
 
 OPERAND_NAMES = ("x", "y", "z")
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUTPUT}
@@ -52,13 +55,21 @@ def shape_of(operand: Any) -> Shape:
     return getattr(operand, "shape", ())
 
 
+def summed(cotangent: Any, axes: Shape, keepdims: bool) -> Any:
+    """Return the sum over `axes`. Float16 is added in float32, or a sum of ones stops at 2048."""
+    dtype = cotangent.dtype
+    if dtype.itemsize > 2:
+        return OPS["sum"](cotangent, axes=axes, keepdims=keepdims)
+    return cast(summed(cast(cotangent, np.dtype(np.float32)), axes, keepdims), dtype)
+
+
 def fit(cotangent: Any, source: Node) -> Any:
     """Undo broadcasting and promotion: return `cotangent` in the shape and dtype of `source`."""
     shape = cotangent.shape
     if shape != source.shape:
         extra = len(shape) - len(source.shape)
         inner = [extra + a for a, size in enumerate(source.shape) if size != shape[extra + a]]
-        cotangent = OPS["sum"](cotangent, axes=(*range(extra), *inner), keepdims=bool(inner))
+        cotangent = summed(cotangent, (*range(extra), *inner), keepdims=bool(inner))
         if cotangent.shape != source.shape:
             cotangent = OPS["view"](cotangent, layout=contiguous(source.shape))
     return cast(cotangent, source.dtype)
@@ -145,10 +156,12 @@ class Elementwise(Op):
         return shape, self._loop(promotion_types(operands))[-1]
 
     def compute(self, backend: Backend, out: Array, *operands: Any, **params: Any) -> None:
-        if self._function is None:
-            getattr(backend.xp, self.name)(*operands, out=out)
-        else:
+        if self._function is not None:
             self._function(backend.xp, *operands, out=out, **params)
+        elif backend is not CPU and self.name in CUPY_FORMS:
+            CUPY_FORMS[self.name](backend.xp, *operands, out=out)
+        else:
+            getattr(backend.xp, self.name)(*operands, out=out)
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         if backend is CPU and self._ufunc is not None:
@@ -173,7 +186,7 @@ class Elementwise(Op):
         return positions
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Node | None], saved: Any) -> list[Any]:
-        parts = []
+        parts: list[Any] = []
         for source, (partial, reads) in zip(inputs, self._partials):
             if source is None or partial == 0:
                 parts.append(None)
@@ -207,7 +220,7 @@ def elementwise(
     c: str | Mapping[str, str] | None = None,
     partials: Sequence[Partial] = (),
     **options: Any,
-) -> Callable[..., Tensor]:
+) -> Function:
     """Define an `Elementwise` op and return its public function, which rules may call too."""
     op = Elementwise(name, c, partials, **options)
     arity = len(partials) or getattr(np, name).nin
@@ -255,8 +268,9 @@ class _Scale(Elementwise):
     """
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
-        out = OPS["multiply"].evaluate(backend, *operands)
-        _mend_zero_products(backend.xp, *operands, out)
+        x, y = operands
+        out = OPS["multiply"].evaluate(backend, x, y)
+        _mend_zero_products(backend.xp, x, y, out)
         return out
 
 

@@ -51,7 +51,7 @@ class Reduction(Op):
 
     def compute(self, backend: Backend, out: Array, x: Array, axes: Shape, keepdims: bool) -> None:
         if backend is CPU:
-            self.fold.reduce(x, axes, out.dtype, out, keepdims)
+            self.fold.reduce(x, axes, out.dtype, out, keepdims=keepdims)
         else:
             getattr(backend.xp, self.name)(x, axis=axes, out=out, keepdims=keepdims)
 
@@ -59,7 +59,7 @@ class Reduction(Op):
         (x,) = operands
         if x.size < backend.small:
             return np.asarray(
-                self.fold.reduce(x, params["axes"], x.dtype, None, params["keepdims"])
+                self.fold.reduce(x, params["axes"], x.dtype, keepdims=params["keepdims"])
             )
         return super().evaluate(backend, x, **params)
 
@@ -85,7 +85,7 @@ class _Extreme(Reduction):
 
 
 class _Product(Reduction):
-    def composite(self, x: Tensor, axes: Shape, keepdims: bool) -> Tensor:  # type: ignore[override]
+    def composite(self, x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
         """Multiply in pairs. With no division, derivatives of every order are right at zeros."""
         shape = reduced_shape(x.shape, axes, keepdims)
         others = [axis for axis in range(x.ndim) if axis not in axes]
@@ -98,7 +98,7 @@ class _Product(Reduction):
             if count % 2:
                 leftovers.append(factors[-1])
             factors = factors[: count // 2] * factors[count // 2 : count // 2 * 2]
-        return snapshot(math.prod(leftovers, start=factors[0]))  # type: ignore[arg-type]
+        return snapshot(math.prod(leftovers, start=factors[0]))
 
 
 class ArgExtreme(Op):

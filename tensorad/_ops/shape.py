@@ -199,7 +199,7 @@ class _Concatenate(Op):
     def compute(self, backend: Backend, out: Array, *parts: Array, axis: int, sizes: Shape) -> None:
         backend.xp.concatenate(parts, axis, out=out)
 
-    def composite(self, *parts: Tensor, axis: int, sizes: Shape) -> Tensor:  # type: ignore[override]
+    def composite(self, *parts: Tensor, axis: int, sizes: Shape) -> Tensor:
         result = zeros(*self.infer(*parts, axis=axis, sizes=sizes), device=parts[0].device)
         for part, layout in zip(parts, self._places(result.shape, axis, sizes)):
             overwrite(put_view, result, part, layout=layout)

@@ -16,10 +16,10 @@ from tensorad._core.dispatch import apply
 from tensorad._core.handle import ARRAY, View
 from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import Node
-from tensorad._core.op import OPS, Op, Patch, Spec
+from tensorad._core.op import Op, Patch, Spec
 from tensorad._core.registry import hook
-from tensorad._core.tensor import Tensor
-from tensorad._ops.pointwise import copy, fit
+from tensorad._core.tensor import Tensor, snapshot
+from tensorad._ops.pointwise import copy, fit, summed
 
 
 class _View(Op):
@@ -37,7 +37,7 @@ class _View(Op):
         layout: Layout = node.params["layout"]
         if layout.repeats:
             axes = tuple(axis for axis, stride in enumerate(layout.strides) if stride == 0)
-            g = OPS["sum"](g, axes=axes, keepdims=True)
+            g = summed(g, axes, keepdims=True)
             layout = layout._replace(shape=g.shape)
         shape = inputs[0].shape
         order = layout.storage_order(prod(shape))
@@ -140,6 +140,8 @@ def attach(how: View) -> Tensor:
 
 def take_view(x: Tensor, layout: Layout) -> Tensor:
     """Return a view handle on the root of `x`, with `layout` counted in that root."""
+    if x._kind != ARRAY and not x._array.shape:  # a scalar is immutable, so NumPy views a copy
+        x = snapshot(x, ARRAY)
     return attach(View(root_of(x), layout, is_tracked(x), x._view is not None and x._view.is_data))
 
 
