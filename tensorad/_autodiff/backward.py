@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, zeros_for
@@ -9,8 +10,10 @@ from tensorad._core.mode import switch
 from tensorad._core.node import LEAF, SPENT, ancestors
 from tensorad._core.protocols import check_like
 from tensorad._core.registry import hook
-from tensorad._core.tensor import Tensor, snapshot
+from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import convert, ones
+
+_accumulating = threading.RLock()  # threads may share a leaf, and none may lose another's part
 
 
 def _seed(output: Tensor, gradient: Any) -> Tensor:
@@ -47,16 +50,15 @@ def backward(output: Tensor, gradient: Any, retain_graph: bool, create_graph: bo
     if not keep and root.op is not LEAF:
         root.retire(SPENT)
 
-    with switch(grad=create_graph):
-        totals = []
+    with _accumulating, switch(grad=create_graph):
         for node in leaves:
             leaf = node.params["tensor"]()
             if leaf is not None and leaf._node is node:
                 part = found[node] if node in found else zeros_for(node)
                 old = leaf.grad
-                totals.append((leaf, old, part if old is None else old + part))
-        for leaf, old, total in totals:
-            if old is None or old._view is not None or old._is_leaf():
-                leaf.grad = total
-            else:
-                old._rebind(snapshot(total))
+                if old is None:
+                    leaf.grad = part
+                elif old._view is not None or old._is_leaf():
+                    leaf.grad = old + part
+                else:
+                    old._rebind(old + part)

@@ -56,7 +56,7 @@ def sweep(
     retire
         What a node with saved values becomes once passed, or None to keep them.
     """
-    raw = not (create_graph or current_mode().readers) and all([n.backend is CPU for n in nodes])
+    raw = not (create_graph or current_mode().readers) and {n.backend for n in nodes} <= {CPU}
     pending: dict[Node, Any] = {root: seed._value() if raw else seed}
     with switch(grad=create_graph, raw=raw), np.errstate(all="ignore"):
         for node in nodes:
@@ -76,6 +76,11 @@ def _pass(node: Node, pending: dict[Node, Any], only: Container[Node] | None, ra
     if only is not None:
         inputs = tuple([source if source in only else None for source in inputs])
     saved = node.saved if raw or node.saved is None else _saved_tensors(node)
+    if op.overwrites:  # in C order once, not once for every write that the cotangent passes
+        if raw:
+            pending[node] = CPU.contiguous(pending[node])
+        else:
+            pending[node]._array = node.backend.contiguous(pending[node]._value())
     parts = op.pullback(node, pending[node], inputs, saved)
     if op.overwrites and inputs[0] is not None and type(parts[0]) is Patch:
         _patch(pending, node, parts[0], raw)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, zeros_for
 from tensorad._core.dispatch import apply
-from tensorad._core.handle import ARRAY, COMPUTED, WEAK
+from tensorad._core.handle import COMPUTED, WEAK
 from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import ARGUMENT, CLOSED, LEAF, Marker, Node, ancestors, next_serial
 from tensorad._core.tensor import Tensor, snapshot
@@ -163,6 +164,8 @@ def _fill(name: str, out: Any, gradient: Any) -> Any:
             raise TypeError(f"{name}: out= must hold floating NumPy arrays or tensors.")
         if target.shape != part.shape:
             raise ValueError(f"{name}: out= has shape {target.shape}, expected {part.shape}.")
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
+            raise ValueError(f"{name}: out= holds a read-only array. Pass a copy.")
     for target, part in zip(targets, parts):
         target[...] = part if isinstance(target, Tensor) else np.asarray(part)
     return out
@@ -173,18 +176,19 @@ def _transform(
 ) -> Callable[..., tuple[Any, Any]]:
     if not callable(f):
         raise TypeError(f"{name}: got {type(f).__name__}, expected a function.")
-    asked = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    asked = tuple(argnums) if isinstance(argnums, Iterable) else (operator.index(argnums),)
+    is_single = not isinstance(argnums, Iterable)
 
     def transformed(*args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Any]:
         if any(not -len(args) <= position < len(args) for position in asked):
             raise TypeError(
-                f"{name}: argnums is {argnums}, but the call has {len(args)} positional argument(s)."
+                f"{name}: argnums is {argnums}, but got {len(args)} positional argument(s)."
             )
         positions = [position % len(args) for position in asked]
         if len(set(positions)) < len(positions):
             raise ValueError(f"{name}: argnums {argnums} names one argument twice.")
         value, gradients = _differentiate(name, f, positions, has_aux, list(args), kwargs)
-        gradient = gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        gradient = gradients[0] if is_single else tuple(gradients)
         return value, gradient if out is None else _fill(name, out, gradient)
 
     return transformed
