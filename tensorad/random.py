@@ -142,6 +142,8 @@ class Generator:
     ) -> Tensor:
         """Draw integers from `low` up to `high`, or from 0 up to `low` if `high` is None."""
         low, high = (0, low) if high is None else (low, high)
+        if type(high) is int and high == 2**64 and not endpoint:  # no dtype holds this bound
+            high, endpoint = high - 1, True
         dtype = INDEX if dtype is None else checked_dtype("integers", dtype)
         result = self._draw(
             "integers", _shape("integers", size, low, high), dtype, low, high, endpoint

@@ -113,7 +113,7 @@ class CrossEntropyLoss(Module):
 
 
 _FUSED_ACTIVATIONS: dict[type, str] = {ReLU: "relu", Tanh: "tanh"}
-_STOCK_FORWARD = {layer: layer.forward for layer in (Linear, ReLU, Tanh)}
+_STOCK_FORWARD: dict[type, Any] = {layer: layer.forward for layer in (Linear, ReLU, Tanh)}
 
 
 def _is_stock(layer: Module) -> bool:
@@ -139,10 +139,8 @@ class Sequential(Module):
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         super().__init__()
-        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
-        for name, module in (
-            named or {} if named is not None else dict(enumerate(modules))
-        ).items():
+        only = modules[0] if len(modules) == 1 else None
+        for name, module in only.items() if isinstance(only, Mapping) else enumerate(modules):
             if not isinstance(module, Module):
                 raise TypeError(
                     f"Sequential: got a {type(module).__name__}, expected a Module. Pass the "

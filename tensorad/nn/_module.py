@@ -200,7 +200,10 @@ class Module:
             for t in tensors
         ]
         for tensor, value in zip(tensors, values):
-            tensor.data = value
+            if value.dtype != tensor.dtype or value._backend is not tensor._backend:
+                tensor._value()
+                tensor._view = None  # a buffer that is a view cannot follow its base any longer
+                tensor.data = value
         return self
 
     # State
