@@ -173,7 +173,7 @@ def binary(names, **options):
     return [call(name, [*PAIRS, [(3,), (4,)]], options=options) for name in names.split()]
 
 
-def written(name, key, value_shape, update=None, shape=(3, 4)):
+def written(name, key, value_shape, update=None, misfits=((7,),)):
     """Return the record of `x[key] = v`, or of `x[key] += v` and its kin, on a copy of `x`."""
 
     def write(xp, x, value):
@@ -181,7 +181,7 @@ def written(name, key, value_shape, update=None, shape=(3, 4)):
         x[key] = value if update is None else update(x[key], value)
         return x
 
-    return use(name, write, [[shape, value_shape], [shape, ()], [shape, (7,)]], dtypes=REALS)
+    return use(name, write, [[(3, 4), v] for v in (value_shape, (), *misfits)], dtypes=REALS)
 
 
 ELEMENTWISE = [
@@ -208,6 +208,8 @@ ELEMENTWISE = [
             ("1.5 ** x", lambda x: 1.5**x, {}),
             ("x // -3", lambda x: x // -3, {}),
             ("x % -0.75", lambda x: x % -0.75, {}),
+            ("x // 1 // 0.1", lambda x: x // 1 // 0.1, {"differentiable": False}),
+            ("x ** -1", lambda x: x**-1, {"domain": (0.4, 3.0)}),
             ("x + 300", lambda x: x + 300, {}),
             ("x < -1", lambda x: x < -1, {}),
             ("x >= 0.5", lambda x: x >= 0.5, {}),
@@ -331,8 +333,6 @@ KEYS = {
     ":, columns": (np.s_[:, COLUMNS], (3, 2)),
     "rows, columns": ((ROWS, COLUMNS), (3, 2)),
     "mask": (MASK, (2, 4)),
-    "3": (3, (4,)),
-    "[0, 3]": ([0, 3], (4,)),
 }
 
 
@@ -359,6 +359,8 @@ def _overlapping(xp, x):
 INDEXING = [
     *[use(f"x[{text}]", lambda xp, x, key=key: x[key]) for text, (key, _) in KEYS.items()],
     *[written(f"x[{text}] = v", key, shape) for text, (key, shape) in KEYS.items()],
+    *[use(f"x[{key}]", lambda xp, x, key=key: x[key]) for key in (3, [0, 3], 0.5, (0, 0, 0))],
+    *[written(f"x[{key}] = v", key, (4,), misfits=()) for key in (3, [0, 3])],
     written("x[1:] += v", np.s_[1:], (4,), operator.iadd),
     written("x[[2, 0, 2]] *= v", [2, 0, 2], (3, 1), operator.imul),
     use("x[rows, :, columns]", lambda xp, x: x[ROWS // 2, :, COLUMNS], CUBE),

@@ -1,0 +1,87 @@
+"""No op or public function lacks a record, and no op lacks a derivative."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import tensorad as ta
+from tensorad._core.mode import Reader, switch
+from tensorad._core.op import OPS, Op
+from tensorad._ops import creation, elementwise, linalg, reduction, shape
+from tests.ops.table import RECORDS, as_tensors, quietly
+
+# Floating results that are constant by definition, or constant wherever they are continuous.
+WITHOUT_DERIVATIVE = {"draw", "share", "stop_gradient"}
+
+
+class Census(Reader):
+    """Notes each op that runs, with the dtype kinds of its results."""
+
+    def __init__(self):
+        self.kinds = {}
+
+    def read(self, op, operands, params, results):
+        self.kinds.setdefault(op.name, set()).update(result.dtype.kind for result in results)
+
+    def ignore(self, *args, **kwargs):
+        pass
+
+    created = touch = grad_accessed = branched = escaped = formatted = float_arithmetic = ignore
+
+
+@pytest.fixture(scope="module")
+def ops_run():
+    census = Census()
+    with switch(readers=(census,)), quietly():
+        for record in RECORDS:
+            for args in record.samples():
+                record.ours(*as_tensors(args))
+            if args := next(record.smooth_samples(), None):
+                ta.grad(lambda xs, record=record: record.ours(*xs).sum())(args)
+    return census.kinds
+
+
+def ops_held_by(package):
+    modules = [module for name, module in sys.modules.items() if name.startswith(package)]
+    return {op.name for module in modules for op in vars(module).values() if isinstance(op, Op)}
+
+
+def test_every_op_has_a_record(ops_run):
+    """An op that only the compiler's modules hold is the compiler's own, and is tested with it."""
+    from_compiler = ops_held_by("tensorad._compiler") - ops_held_by("tensorad._ops")
+    from_compiler |= {n for n, op in OPS.items() if "._compiler" in type(op).__module__}
+    assert set(OPS) - from_compiler - set(ops_run) == set()
+
+
+def test_every_floating_op_has_a_derivative(ops_run):
+    floating = [OPS[name] for name, kinds in ops_run.items() if "f" in kinds]
+    lacking = {op.name for op in floating if not op.differentiable and op.composite is None}
+    assert lacking == WITHOUT_DERIVATIVE
+
+
+def test_every_public_function_has_a_record(monkeypatch):
+    names = [n for m in (creation, elementwise, linalg, reduction, shape) for n in m.__all__]
+    assert set(names) <= set(ta.__all__)
+    functions, called = {name: getattr(ta, name) for name in names}, set()
+    for name, function in functions.items():
+
+        def spy(*args, function=function, **kwargs):
+            called.add(function)  # an alias is the same object, so one record serves both names
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(ta, name, spy)
+    with quietly():
+        for record in RECORDS:
+            if (args := next(record.samples(), None)) is not None:
+                record.ours(*as_tensors(args))
+    assert [name for name, function in functions.items() if function not in called] == []
+
+
+def test_an_alias_is_an_alias_in_numpy_too():
+    for name in elementwise.__all__ + shape.__all__:
+        assert getattr(np, name) is getattr(np, getattr(ta, name).__name__), name
+
+
+def test_record_names_are_unique():
+    assert len({record.name for record in RECORDS}) == len(RECORDS)
