@@ -33,11 +33,12 @@ struct Largest {
     __device__ real operator()(real a, real b) const { return fmax(a, b); }
 };
 
+__shared__ real of_warp[MAX_WARPS];  // outside the template, so that all folds use one array
+
 // Folds `value` over the threads that share threadIdx.y, and gives each of them the result.
 // Every thread of the block must call it. Above one warp a row, the block must be a single row.
 template <typename Fold>
 __device__ inline real fold_along_x(real value, Fold fold) {
-    __shared__ real of_warp[MAX_WARPS];
     const int width = blockDim.x;
     for (int gap = (width < WARP ? width : WARP) / 2; gap > 0; gap /= 2) {
         value = fold(value, __shfl_xor_sync(ALL_LANES, value, gap));
@@ -55,16 +56,16 @@ __device__ inline real fold_along_x(real value, Fold fold) {
 // Sums `value` over the threads that share threadIdx.x. Only threadIdx.y == 0 gets the result.
 // Every thread of the block must call it, once in a kernel, and blockDim.x is at most one warp.
 __device__ inline real sum_along_y(real value) {
-    __shared__ real of_warp[MAX_WARPS][WARP];
+    __shared__ real of_lane[MAX_WARPS][WARP];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
     for (int gap = blockDim.x; gap < WARP; gap *= 2) {
         value += __shfl_xor_sync(ALL_LANES, value, gap);
     }
-    of_warp[thread / WARP][thread % WARP] = value;
+    of_lane[thread / WARP][thread % WARP] = value;
     __syncthreads();
     if (threadIdx.y == 0) {
         const int warps = blockDim.x * blockDim.y / WARP;
-        for (int warp = 1; warp < warps; ++warp) value += of_warp[warp][thread];
+        for (int warp = 1; warp < warps; ++warp) value += of_lane[warp][thread];
     }
     return value;
 }
