@@ -55,6 +55,7 @@ __attribute__((noinline)) void wait(State state, int line) {
     running->state = state;
     running->line = line;
     if (!_setjmp(running->resume)) _longjmp(scheduler, 1);
+    asm volatile("" ::: "memory");  // other threads have run, which the compiler cannot see
 }
 
 __attribute__((noinline)) void resume(Fiber& fiber) {

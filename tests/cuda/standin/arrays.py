@@ -212,7 +212,8 @@ class ndarray:
         values = np.empty(host[key].shape, host.dtype)
         values[...] = on_host(value)
         if host.ndim:
-            host[tuple(place.ravel()[::-1] for place in places)] = values.ravel()[::-1]
+            order = np.arange(values.size)[::-1]  # NumPy would walk a reversed view backwards
+            host[tuple(place.ravel()[order] for place in places)] = values.ravel()[order]
         else:
             host[key] = values
 

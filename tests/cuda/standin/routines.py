@@ -6,8 +6,8 @@ from tests.cuda.standin.arrays import array_on_host, deliver, ndarray, on_host
 from tests.cuda.standin.runtime import getDevice
 
 __all__ = [
-    "arange", "argsort", "asarray", "broadcast_to", "concatenate", "copyto", "empty", "matmul",
-    "max", "min", "prod", "searchsorted", "sum", "where", "zeros",
+    "arange", "argsort", "asarray", "broadcast_to", "concatenate", "copyto", "empty", "full",
+    "matmul", "max", "min", "prod", "searchsorted", "sum", "where", "zeros",
 ]  # fmt: skip
 
 
@@ -17,6 +17,10 @@ def empty(shape, dtype=float):
 
 def zeros(shape, dtype=float):
     return deliver(np.zeros(shape, dtype))
+
+
+def full(shape, fill_value, dtype=None):
+    return deliver(np.full(shape, on_host(fill_value), dtype))
 
 
 def arange(start, stop=None, step=1, dtype=None):

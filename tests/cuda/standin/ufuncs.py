@@ -11,8 +11,8 @@ _NAMES = [
     "invert", "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "log", "log10",
     "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "maximum", "minimum", "multiply", "negative", "not_equal", "positive", "power", "reciprocal",
-    "remainder", "right_shift", "rint", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan",
-    "tanh", "trunc",
+    "remainder", "right_shift", "rint", "sign", "signbit", "sin", "sinh", "sqrt", "square",
+    "subtract", "tan", "tanh", "trunc",
 ]  # fmt: skip
 _TINY = np.finfo(np.float32).tiny
 

@@ -1,0 +1,161 @@
+"""Each hand-written kernel against NumPy in float64, through the real launch code."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tensorad._backend import cuda
+from tensorad._backend.cpu import CPU
+from tensorad._ops import fused, fused_cuda
+from tests.cuda.cases import (
+    ADAM,
+    CASES,
+    adam_case,
+    assert_close,
+    bias_activation_adjoint_case,
+    check,
+    cross_entropy_case,
+    run,
+)
+
+inf, nan = np.inf, np.nan
+every_case = pytest.mark.parametrize("name", CASES)
+both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+@both_dtypes
+@every_case
+def test_values(cuda_backend, name, dtype):
+    check(cuda_backend, CASES[name](dtype))
+
+
+@every_case
+def test_an_output_may_be_its_input(cuda_backend, name):
+    check(cuda_backend, CASES[name](np.float32), in_place=True)
+
+
+@every_case
+def test_threads_loop_when_the_grid_is_capped(cuda_backend, name, monkeypatch):
+    monkeypatch.setattr(fused_cuda, "_BLOCKS", 2)
+    check(cuda_backend, CASES[name](np.float64))
+
+
+@pytest.mark.emulated
+@every_case
+def test_results_do_not_depend_on_the_thread_order(emulated_cuda, name):
+    case = CASES[name](np.float32)
+    first = run(cuda.backend(0), case.op, case.operands, case.params)
+    emulated_cuda.descending = True
+    second = run(cuda.backend(0), case.op, case.operands, case.params)
+    assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
+
+
+@pytest.mark.parametrize("shape", [(2**40, 1), (1, 2**35), (2**20, 2**14), (2**27, 33)])
+def test_grids_stay_within_cudas_limits_for_any_size(shape):
+    plans = [fused_cuda._by_rows("", *shape), *[fused_cuda._by_columns(*shape, d) for d in (1, 8)]]
+    for grid, block in plans:
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
+        assert np.prod(block) in (32, 64, 128, 256, 512, 1024)
+
+
+def agrees_with_the_composite(backend, op, *operands, **params):
+    """Check the kernel against its definition, and return its results."""
+    results = run(backend, op, operands, params)
+    expected = op.evaluate(CPU, *operands, **params)
+    for result, value in zip(results, expected if op.outputs > 1 else [expected], strict=True):
+        assert_close(result, value)
+    return results
+
+
+@both_dtypes
+@pytest.mark.parametrize("columns", [3, 600])
+def test_cross_entropy_of_logits_that_are_not_finite(cuda_backend, dtype, columns):
+    logits = np.full((8, columns), -inf, dtype)
+    logits[:, :3] = [
+        [0, -inf, 0],  # a masked class that is not the label
+        [-inf, 0, 0],  # the label is masked
+        [0, inf, 0],
+        [0, nan, 0],
+        [nan, 0, 0],
+        [-inf, -inf, -inf],
+        [1e30, -1e30, 0],
+        [-1e4, -1e4, -inf],
+    ]
+    labels, g = np.zeros(8, np.int64), np.ones(8, dtype)
+    (losses,) = agrees_with_the_composite(cuda_backend, fused.cross_entropy, logits, labels)
+    assert_close(losses, [np.log(2), inf, nan, nan, nan, nan, 0, np.log(2)])
+
+    adjoint = fused.cross_entropy_adjoint
+    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, g)
+    assert_array_equal(d_logits[:2, :3], [[-0.5, 0, 0.5], [-1, 0.5, 0.5]])
+    assert np.isnan(d_logits[2:6]).all()
+    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, 0 * g)
+    assert_array_equal(d_logits, 0)
+    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, inf * g)
+    assert_array_equal(d_logits[0, :3], [-inf, 0, inf])
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("activation", "expected"), [("relu", [nan, inf, 0, 0, nan]), ("tanh", [nan, 1, -1, 0, nan])]
+)
+def test_activations_keep_nan(cuda_backend, dtype, activation, expected):
+    x, bias = np.array([[nan, inf, -inf, -1, inf]], dtype), np.array([0, 0, 0, 1, -inf], dtype)
+    op = fused.bias_activation
+    (out,) = agrees_with_the_composite(cuda_backend, op, x, bias, activation=activation)
+    assert_array_equal(out, [expected])
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("activation", "expected"), [("relu", [0, 0, 0, inf, 0]), ("tanh", [inf, nan, 0, 0, nan])]
+)
+def test_zero_times_anything_is_zero_in_the_adjoint(cuda_backend, dtype, activation, expected):
+    g, out = np.array([[inf, nan, 0, inf, 1]], dtype), np.array([[0, 0, nan, 1, nan]], dtype)
+    op = fused.bias_activation_adjoint
+    d_x, d_bias = agrees_with_the_composite(cuda_backend, op, g, out, activation=activation)
+    assert_array_equal(d_x, [expected])
+    assert_array_equal(d_bias, expected)
+
+
+@both_dtypes
+def test_adam_without_decay_keeps_the_moments_of_an_infinite_parameter(cuda_backend, dtype):
+    param, grad, zero = np.array([[inf, 1, 1, 1], [2, 2, 0, nan], [0, 0, 0, 0]], dtype)
+    operands = param, grad, zero, zero, np.array(1.0), np.array(0.25)
+    new, mean, _ = agrees_with_the_composite(cuda_backend, fused.adam, *operands, **ADAM)
+    assert_close(new, [inf, 1 - 0.25 * 2 / (2 + 1e-8), 1, nan])
+    assert_close(mean, [0.2, 0.2, 0, nan])
+
+
+def test_strided_and_broadcast_operands_are_made_contiguous(cuda_backend):
+    case = bias_activation_adjoint_case(9, 5, "tanh", np.float64)
+    out = case.operands[1]
+    g = cuda_backend.xp.broadcast_to(cuda_backend.from_host(np.array(2.0)), out.shape)
+    transposed = cuda_backend.from_host(out.T).T
+    d_x, _ = case.op.evaluate(cuda_backend, g, transposed, **case.params)
+    assert_close(cuda_backend.to_host(d_x), 2 * (1 - out * out))
+
+
+@pytest.mark.parametrize(
+    ("case", "position"),
+    [
+        (cross_entropy_case(4, 3, np.float32), 1),
+        *[(CASES["cross_entropy_adjoint-33x10"](np.float32), position) for position in (1, 2)],
+        (CASES["bias_activation-relu-33x10"](np.float32), 1),
+        (bias_activation_adjoint_case(4, 3, "relu", np.float32), 1),
+        *[(adam_case((4,), 1, 0.0, np.float32), position) for position in (1, 2, 3)],
+    ],
+)
+def test_an_operand_that_is_too_short_is_refused(cuda_backend, case, position):
+    operands = list(case.operands)
+    operands[position] = operands[position][:-1]
+    arrays = [cuda_backend.from_host(operand) for operand in operands]
+    outs = [cuda_backend.from_host(value.astype(np.float32)) for value in case.expected]
+    with pytest.raises(ValueError, match=f"{case.op.name}: got an array of shape"):
+        case.op.compute(cuda_backend, outs if len(outs) > 1 else outs[0], *arrays, **case.params)
+
+
+def test_float16_runs_the_composite(cuda_backend):
+    logits, labels = np.zeros((3, 4), np.float16), np.array([0, 3, 1])
+    (losses,) = run(cuda_backend, fused.cross_entropy, (logits, labels), {})
+    assert_array_equal(losses, np.full(3, np.log(4), np.float16), strict=True)
