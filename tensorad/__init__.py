@@ -10,6 +10,8 @@ from tensorad import cuda, data, memory, nn, optim, random
 from tensorad._autodiff.transforms import grad, value_and_grad
 from tensorad._backend.device import Device, current_device, device, set_default_device
 from tensorad._backend.errors import DeviceError
+from tensorad._compiler.errors import CompileWarning
+from tensorad._compiler.function import compile
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
 from tensorad._ops import creation as _creation
@@ -33,11 +35,6 @@ int8, int16, int32, int64 = _np.int8, _np.int16, _np.int32, _np.int64
 uint8, uint16, uint32, uint64 = _np.uint8, _np.uint16, _np.uint32, _np.uint64
 float16, float32, float64 = _np.float16, _np.float32, _np.float64
 complex64, complex128 = _np.complex64, _np.complex128
-
-
-class CompileWarning(UserWarning):
-    pass
-
 
 __all__ = [
     "CompileWarning", "Device", "DeviceError", "Tensor", "bool", "compile", "complex64",

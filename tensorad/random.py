@@ -18,7 +18,7 @@ from tensorad._backend.device import find_backend
 from tensorad._backend.dtypes import FLOAT64, INDEX, DType, checked_dtype
 from tensorad._backend.layout import Shape
 from tensorad._core.dispatch import apply, common_backend
-from tensorad._core.mode import no_grad
+from tensorad._core.mode import current_mode, no_grad
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_shape, as_tensor, convert
@@ -85,10 +85,14 @@ class Generator:
     """
 
     def __init__(self, seed: Any = None) -> None:
-        self._state = convert("seed", _initial_state(seed), None, CPU)
+        self._state = convert("seed", np.zeros(3, np.uint64), None, CPU)
+        self.seed(seed)
 
     def seed(self, seed: Any = None) -> None:
         """Restart the stream from an integer, or from the system's entropy."""
+        if seed is None:
+            for reader in current_mode().readers:
+                reader.escaped(self._state, "a seed from the system")
         self._state[...] = _initial_state(seed)
 
     def get_state(self) -> Tensor:

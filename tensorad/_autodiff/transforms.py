@@ -48,6 +48,20 @@ def _fresh_input(name: str, leaf: Any, position: int) -> tuple[Tensor, Node, Nod
     return handle, handle._node, outer
 
 
+def _shielded(value: Any) -> Any:
+    """Return an argument that is not differentiated, such that writes to it stay in the call.
+
+    Lists, dicts and other objects pass as they are: the function may be meant to change them.
+    """
+    if isinstance(value, Tensor):
+        return value if value._is_leaf() else snapshot(value, value._kind)
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K") if value.flags.writeable else value
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(map(_shielded, value))
+    return value
+
+
 def _scalar_output(name: str, output: Any) -> Tensor:
     if isinstance(output, tuple | list | dict) or output is None:
         raise TypeError(
@@ -89,6 +103,8 @@ def _differentiate(
     mode, start = current_mode(), next_serial()
     inputs: dict[Node, Node | None] = {}  # ours, each with the caller's behind it
     trees: list[tuple[Structure, list[Node]]] = []
+    args = [arg if at in positions else _shielded(arg) for at, arg in enumerate(args)]
+    kwargs = {key: _shielded(value) for key, value in kwargs.items()}
     for position in positions:
         leaves, structure = flatten(args[position])
         fresh = [_fresh_input(name, leaf, position) for leaf in leaves]
@@ -98,7 +114,7 @@ def _differentiate(
         del fresh
 
     try:
-        with switch(grad=True):
+        with switch(grad=True, in_transform=True):
             output = f(*args, **kwargs)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"{name}: with has_aux=True the function must return (number, extra).")

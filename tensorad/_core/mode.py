@@ -64,6 +64,9 @@ class Mode(NamedTuple):
     readers: tuple[Reader, ...] = ()
     """The active readers, outermost first."""
 
+    in_transform: bool = False
+    """Whether a derivative transform encloses the running code."""
+
     raw: bool = False
     """Whether rules are being run on raw NumPy arrays, because nothing records them."""
 

@@ -11,11 +11,11 @@ from tensorad._backend.protocol import Array
 def _converted(xp: Any, x: Any, out: Array) -> Array:
     result = xp.empty(getattr(x, "shape", ()), out.dtype)
     xp.copyto(result, x, casting="unsafe")
-    return result
+    return result.astype(np.float32) if out.dtype == np.float16 else result  # as NumPy computes
 
 
 def _truncated(xp: Any, x: Any, y: Any, out: Array) -> tuple[Array, Array, Array, Array]:
-    """Return both operands in the dtype of `out`, C's remainder, and where its sign is wrong."""
+    """Return both converted operands, C's remainder, and where its sign is wrong."""
     x, y = (_converted(xp, operand, out) for operand in (x, y))
     rest = xp.fmod(x, y)
     return x, y, rest, (rest != 0) & ((rest < 0) != (y < 0))

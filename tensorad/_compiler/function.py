@@ -1,0 +1,228 @@
+"""`ta.compile`: chooses, for each call, among replaying, recording and running eagerly."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
+
+from tensorad._backend.cpu import CPU
+from tensorad._compiler.arguments import Arguments
+from tensorad._compiler.check import checked_replay
+from tensorad._compiler.emit import has_native_form
+from tensorad._compiler.errors import ToolchainError, warn
+from tensorad._compiler.native import Listing, NativeExecutor
+from tensorad._compiler.passes import optimize
+from tensorad._compiler.placement import Destination, Program, place
+from tensorad._compiler.plan import MISS, Plan, whole_tape
+from tensorad._compiler.recording import Recording
+from tensorad._compiler.replay import Executor
+from tensorad._compiler.schedule import schedule
+from tensorad._compiler.tape import Tape
+from tensorad._core.mode import current_mode
+
+_toolchain_faults: set[str] = set()  # those that this process has already warned of
+
+
+@dataclass
+class CompileStats:
+    """How the calls of a compiled function were served.
+
+    Attributes
+    ----------
+    recordings : int
+        Calls that ran eagerly and were recorded.
+    replays : int
+        Calls that a plan served.
+    eager_calls : int
+        Calls that ran eagerly and gave no plan.
+    reasons : list of str
+        Why they did, each reason once.
+    """
+
+    recordings: int = 0
+    replays: int = 0
+    eager_calls: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+
+def _program(tape: Tape, destinations: list[Destination], native: bool) -> Program:
+    is_native = has_native_form if native else lambda node: False
+    return place(tape, schedule(tape, is_native), destinations, is_native)
+
+
+def _on_cpu(tape: Tape) -> bool:
+    return all(node.backend is CPU for node in tape.nodes)
+
+
+class Compiled:
+    """A function that replays its recordings. `compile` makes one."""
+
+    def __init__(
+        self, function: Callable[..., Any], backend: str, check: bool, max_recordings: int
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.stats = CompileStats()
+        self._function, self._options = function, (backend, check, max_recordings)
+        self._backend, self._check, self._attempts_left = self._options
+        self._plans: dict[Any, list[Plan]] = {}
+        self._refused: dict[Any, Any] = {}  # the objects whose ids are in each key
+        self._changed_state: set[Any] = set()
+        self._has_warned = False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self._function, FunctionType)
+        return MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        """Pickle and copy the function and the options. The copy records afresh."""
+        return Compiled, (self._function, *self._options)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._function!r}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = current_mode()
+        if mode.readers or mode.in_transform:  # whatever encloses the call must see its ops
+            return self._function(*args, **kwargs)
+        arguments = Arguments(args, kwargs, mode.grad)
+        plans = self._plans.get(arguments.key, ())
+        for plan in () if arguments.needs_graph else plans:
+            result = (
+                checked_replay(plan, arguments, self._function) if self._check else plan(arguments)
+            )
+            if result is not MISS:
+                self.stats.replays += 1
+                return result
+        if arguments.key in self._refused:
+            self.stats.eager_calls += 1
+        elif self._attempts_left > 0:
+            return self._record(arguments)
+        else:
+            changed = plans and plans[-1].environment.change()
+            cause = f"{changed} has changed" if changed else "this call fits none of them"
+            self._fall_back(
+                f"it has made max_recordings={self._options[2]} recordings, and {cause}"
+            )
+        return self._function(*args, **kwargs)
+
+    def _record(self, arguments: Arguments) -> Any:
+        recording = Recording(self._function, arguments)
+        recording.run(accept=lambda: self._file(recording))
+        return recording.result
+
+    def _file(self, recording: Recording) -> bool:
+        """Keep a plan for the recording's key, or note that there is none to be had."""
+        key = recording.arguments.key
+        if recording.effects is not None:
+            plan = Plan(recording, self._executor(recording))
+            self._plans[key] = [*self._plans.get(key, ()), plan]
+            self._changed_state.discard(key)
+            self.stats.recordings += 1
+        elif recording.changed_state and key not in self._changed_state:
+            self._changed_state.add(key)  # state that is set up on first use changes only once
+            self.stats.eager_calls += 1
+        else:
+            self._refused[key] = recording.arguments.objects()
+            self._fall_back(str(recording.refusal))
+        self._attempts_left -= 1
+        return True
+
+    def _executor(self, recording: Recording) -> Executor:
+        tape, destinations = whole_tape(recording)
+        tape = optimize(tape)
+        if self._backend == "native" and not _on_cpu(tape):
+            raise ValueError('compile: backend="native" serves only the CPU. Use backend="auto".')
+        if self._backend != "replay" and _on_cpu(tape):
+            try:
+                return NativeExecutor(_program(tape, destinations, native=True))
+            except ToolchainError as fault:
+                if self._backend == "native":
+                    raise
+                if str(fault) not in _toolchain_faults:
+                    _toolchain_faults.add(str(fault))
+                    warn(f"compile: {fault}. Steps are replayed through NumPy, which is slower.")
+        return Executor(_program(tape, destinations, native=False))
+
+    def _fall_back(self, reason: str) -> None:
+        """Count an eager call, and warn if it is the first."""
+        self.stats.eager_calls += 1
+        if reason not in self.stats.reasons:
+            self.stats.reasons.append(reason)
+        if not self._has_warned:
+            self._has_warned = True
+            name = getattr(self._function, "__name__", type(self._function).__name__)
+            warn(f"compile: {name} runs eagerly, because {reason}.")
+
+    def _trial(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Tape, list[Destination]]:
+        """Return the optimised tape of a call whose effects on tensors are undone."""
+        recording = Recording(self._function, Arguments(args, kwargs, current_mode().grad))
+        recording.run(accept=lambda: False)
+        if recording.effects is None:
+            raise RuntimeError(f"compile: the function has no tape, because {recording.refusal}.")
+        tape, destinations = whole_tape(recording)
+        return optimize(tape), destinations
+
+    def tape(self, /, *args: Any, **kwargs: Any) -> Tape:
+        """Return the optimised tape for these arguments. Tensors and arrays are left unchanged."""
+        return self._trial(args, kwargs)[0]
+
+    def source(self, /, *args: Any, **kwargs: Any) -> str:
+        """Return the C generated for these arguments. Tensors and arrays are left unchanged."""
+        tape, destinations = self._trial(args, kwargs)
+        if not _on_cpu(tape):
+            raise NotImplementedError("source: a step on CUDA replays CuPy calls, and has none.")
+        return Listing(_program(tape, destinations, native=True)).kernels()
+
+
+def compile(
+    f: Callable[..., Any] | None = None,
+    backend: str = "auto",
+    check: bool = False,
+    max_recordings: int = 8,
+) -> Any:
+    """Return a function that does what `f` does, by replaying a recording of it.
+
+    The first call runs `f` and records every op, through `backward` and the optimizer too. Later
+    calls replay that as generated C, while everything that it relied on still holds; otherwise `f`
+    is recorded again. What cannot be replayed runs eagerly, after one `CompileWarning`. `print`
+    and the like happen only while recording.
+
+    Parameters
+    ----------
+    f : callable
+        A function, method or module. Leave it out to get a decorator with the other options.
+    backend : {"auto", "native", "replay"}
+        "native" insists on generated C, and "replay" on NumPy or CuPy calls.
+    check : bool
+        Whether to compare every replay with an eager call, and raise if they differ.
+    max_recordings : int
+        How many recordings to make. After that, a call that fits none of them runs eagerly.
+
+    Returns
+    -------
+    callable
+        It also has `stats`, `tape(*args)` and `source(*args)`.
+
+    Examples
+    --------
+    >>> f = ta.compile(lambda x: x * x if x > 0 else -4 * x)
+    >>> [f(ta.tensor(x)).item() for x in (3.0, -2.0, 5.0)]
+    [9.0, 8.0, 25.0]
+    >>> f.stats
+    CompileStats(recordings=2, replays=1, eager_calls=0, reasons=[])
+    """
+    if backend not in ("auto", "native", "replay"):
+        raise ValueError(f'compile: backend is {backend!r}, expected "auto", "native" or "replay".')
+    if operator.index(max_recordings) < 1:
+        raise ValueError(f"compile: max_recordings is {max_recordings}, but must be at least 1.")
+    if f is None:
+        return lambda f: compile(f, backend, check, max_recordings)
+    if not callable(f):
+        raise TypeError(f"compile: got a {type(f).__name__}, expected a function or a module.")
+    return Compiled(f, backend, check, max_recordings)

@@ -1,0 +1,175 @@
+"""Memory planning: a place for every value of a schedule.
+
+Temporaries share one arena a device, by liveness. Results are written straight into the arrays
+that the caller gets. State is overwritten only after the last step that can fail: directly where
+its old value is no longer needed, and otherwise by a copy at the end.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from tensorad._backend.protocol import Backend
+from tensorad._compiler.schedule import Schedule, Step, copy_step, last_reads, operand
+from tensorad._compiler.tape import CONSTANT, Tape
+from tensorad._core.node import Node
+from tensorad._ops.pointwise import Elementwise, copy
+
+ARENA = -1
+CONSTANTS = -2
+_ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """A byte offset in the arena, in the constants, or in one of the caller's arrays."""
+
+    array: int
+    offset: int = 0
+
+
+class Destination(NamedTuple):
+    """The caller's array that receives an output. Inputs are arrays 0, 1 and so on."""
+
+    array: int
+    is_state: bool
+    """Whether its old contents must survive a replay that fails."""
+
+
+@dataclass
+class Program:
+    """All that an executor needs."""
+
+    steps: list[Step]
+    places: dict[Node, Place]
+    arena_bytes: dict[Backend, int]
+    constant_bytes: int
+    arrays: int
+    """How many arrays the caller passes."""
+
+
+def nbytes(node: Node) -> int:
+    """Return the size of a node's value."""
+    return prod(node.shape) * node.dtype.itemsize
+
+
+def _padded(node: Node) -> int:
+    return max(-(-nbytes(node) // _ALIGNMENT), 1) * _ALIGNMENT
+
+
+class _Arena:
+    """Hands out offsets: the best fit among the gaps, which merge with their neighbours."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def _remove(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._gaps[bisect_left(self._gaps, (end - start, start))]
+        return end
+
+    def take(self, size: int) -> int:
+        best = bisect_left(self._gaps, (size, 0))
+        if best < len(self._gaps):
+            start = self._gaps[best][1]
+        else:
+            start = self._start_of.get(self.size, self.size)  # grow, from a gap at the end if any
+        end = self._remove(start) if start < self.size else start
+        if end > start + size:
+            self.give(start + size, end - start - size)
+        self.size = max(self.size, start + size)
+        return start
+
+    def give(self, start: int, size: int) -> None:
+        end = start + size
+        if end in self._end_of:
+            end = self._remove(end)
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._remove(start)
+        self._end_of[start], self._start_of[end] = end, start
+        insort(self._gaps, (end - start, start))
+
+
+def _can_fail(step: Step) -> bool:
+    return not step.is_native or any(node.op.is_guard for node in step.nodes)
+
+
+def _overwrites_safely(step: Step, old: Node, new: Node) -> bool:
+    """Whether `step` reads each element of `old` only in the turn that writes it for `new`."""
+    through_views = [s for s in step.reads if s is not old and operand(s).node is old]
+    return isinstance(new.op, Elementwise) and not through_views
+
+
+def place(
+    tape: Tape,
+    plan: Schedule,
+    destinations: Sequence[Destination],
+    is_native: Callable[[Node], bool],
+) -> Program:
+    """Give every value a place, with one destination for each output of the tape."""
+    steps, donors = list(plan.steps), plan.donors
+    places = {node: Place(array) for array, node in enumerate(tape.inputs)}
+    last_read = last_reads(steps)
+    written_at = {node: at for at, step in enumerate(steps) for node in step.writes}
+    last_failure = max((at for at, step in enumerate(steps) if _can_fail(step)), default=-1)
+
+    for output, (array, is_state) in zip(tape.outputs, destinations, strict=True):
+        first = donors.get(output, output)
+        at = written_at[first]
+        is_free = not is_state or at > last_failure
+        if array < len(tape.inputs):
+            old = tape.inputs[array]
+            needed_until = last_read.get(old, -1)
+            is_free &= needed_until < at or (
+                needed_until == at and _overwrites_safely(steps[at], old, first)
+            )
+        if not is_free:
+            steps.append(copy_step(output, is_native))
+            first = steps[-1].writes[0]
+        places[first] = Place(array)
+
+    constant_bytes = 0
+    for node in tape.nodes:
+        if node.op is CONSTANT:
+            places[node] = Place(CONSTANTS, constant_bytes)
+            constant_bytes += _padded(node)
+
+    arena_bytes = _share_arenas(steps, donors, places)
+    places.update({update: places[donor] for update, donor in donors.items()})
+    steps = [step for step in steps if not _copies_onto_itself(step, places)]
+    arrays = max([len(tape.inputs), *[array + 1 for array, _ in destinations]])
+    return Program(steps, places, arena_bytes, constant_bytes, arrays)
+
+
+def _share_arenas(
+    steps: list[Step], donors: dict[Node, Node], places: dict[Node, Place]
+) -> dict[Backend, int]:
+    """Place the values that have no place yet, and return the size of each device's arena."""
+    last_use: dict[Node, int] = {}
+    for at, step in enumerate(steps):
+        for node in [operand(source).node for source in step.reads] + step.writes:
+            last_use[donors.get(node, node)] = at
+    arenas: dict[Backend, _Arena] = defaultdict(_Arena)
+    dying: dict[int, list[Node]] = defaultdict(list)
+    for at, step in enumerate(steps):
+        for node in step.writes:
+            if node not in places and node not in donors:
+                places[node] = Place(ARENA, arenas[node.backend].take(_padded(node)))
+                dying[last_use[node]].append(node)
+        for node in dying.pop(at, ()):
+            arenas[node.backend].give(places[node].offset, _padded(node))
+    return {backend: arena.size for backend, arena in arenas.items()}
+
+
+def _copies_onto_itself(step: Step, places: dict[Node, Place]) -> bool:
+    """Whether `step` is the copy before an update of state that turned out to be in place."""
+    node = step.nodes[0]
+    return len(step.nodes) == 1 and node.op is copy and places.get(node.inputs[0]) == places[node]

@@ -1,0 +1,340 @@
+"""Finds the Python state that a function can read, by following the names in its code.
+
+The walk goes from the function through its closure, its globals and its arguments. Of an object
+it follows the attributes that any code met so far names; of a container, everything. It errs
+towards following too much, which costs a needless recording at worst.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dis
+import io
+import logging
+import random
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import cached_property, lru_cache, partial, partialmethod
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorad._backend.device import Device
+from tensorad._backend.protocol import Backend
+from tensorad._compiler.environment import Environment, is_plain
+from tensorad._core.op import Op
+from tensorad._core.registry import LIBRARY_STATE
+from tensorad._core.tensor import Tensor
+
+MOST_GUARDS = 50_000
+
+# Code from these packages is taken to depend on its arguments alone, and is not searched.
+_TRUSTED = sys.stdlib_module_names | {"tensorad", "numpy", "scipy", "pandas"}
+# Code that uses one of these may read an attribute or a global whose name it does not hold.
+_ANY_ATTRIBUTE = {
+    "getattr",
+    "vars",
+    "__dict__",
+    "asdict",
+    "astuple",
+    "attrgetter",
+    "__getattribute__",
+}
+_ANY_GLOBAL = {"globals", "eval", "exec"}
+# Called without a seed, these draw from the system, and leave no state behind to show it.
+_ENTROPY = {
+    *("numpy.random." + name for name in ("default_rng", "RandomState", "SeedSequence", "PCG64")),
+    *("numpy.random." + name for name in ("PCG64DXSM", "MT19937", "Philox", "SFC64")),
+    *("random.Random", "random.SystemRandom", "posix.urandom", "nt.urandom", "uuid.uuid4"),
+}
+_WRAPPERS: dict[type | Any, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType | MethodWrapperType: ("__self__",),
+    staticmethod | classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    partial | partialmethod: ("func", "args", "keywords"),
+    cached_property: ("func",),
+}
+# Output is for recordings only, and the caches in our own ops and devices change no result.
+_INERT = (io.IOBase, logging.Logger, Op, Device, Backend)
+_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+
+
+class _Names(NamedTuple):
+    """What some code, and the code nested in it, refers to."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    found: tuple[set[str], set[str], set[str]] = set(), set(), set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            kind = instruction.opname
+            which = 2 if kind == "IMPORT_NAME" else 0 if kind.endswith(("GLOBAL", "NAME")) else 1
+            found[which].add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            for names, nested in zip(found, _names_in(constant)):
+                names |= nested
+        for text in constant if isinstance(constant, tuple) else [constant]:
+            if isinstance(text, str) and text.isidentifier():  # for hasattr, match and the like
+                found[1].add(text)
+    return _Names(*map(frozenset, found))
+
+
+def _package(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _is_trusted(module: object) -> bool:
+    """Whether the module of this name is a trusted one, and not a user's file of the same name."""
+    package = _package(module)
+    if package not in sys.stdlib_module_names:
+        return package in _TRUSTED
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
+
+
+def _is_ours(kind: type) -> bool:
+    return any(_package(base.__module__) == "tensorad" for base in kind.__mro__)
+
+
+@lru_cache(maxsize=256)
+def _names_used_by(kind: type) -> frozenset[str]:
+    """Return the attributes that the methods of a trusted class may read on an instance."""
+    methods = [getattr(member, "fget", member) for member in vars(kind).values()]
+    return frozenset(n for m in methods if isinstance(m, FunctionType) for n in m.__code__.co_names)
+
+
+class _Namespace(NamedTuple):
+    """The attributes of an object, class or module, to be followed as code names them."""
+
+    label: str
+    members: Mapping[str, Any]
+    followed: set[str]
+    is_module: bool = False
+    is_guarded: bool = True
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.found = Environment()
+        self._attributes = {"__wrapped__"}
+        self._pending: list[tuple[str, Any]] = []
+        self._seen: dict[Any, Any] = {}
+        self._namespaces: list[_Namespace] = []
+
+    def run(self, roots: list[tuple[str, Any]]) -> None:
+        self._pending = roots
+        while self._pending and self.found.obstacle is None:
+            while self._pending:
+                label, value = self._pending.pop()
+                is_inert = is_plain(value) or isinstance(value, _INERT)
+                if not is_inert and self._is_new(id(value), value):
+                    self._visit(label, value)
+                if len(self.found) > MOST_GUARDS:
+                    self._give_up(
+                        f"it can reach more than {MOST_GUARDS:,} Python values, through {label}"
+                    )
+                    return
+            any_attribute = not _ANY_ATTRIBUTE.isdisjoint(self.found.names)
+            for space in self._namespaces:
+                everything = any_attribute and not space.is_module
+                self._follow(
+                    space, [n for n in space.members if everything or n in self._attributes]
+                )
+
+    def _is_new(self, key: Any, value: Any) -> bool:
+        if key in self._seen:
+            return False
+        self._seen[key] = value  # held, so that its id is not reused
+        return True
+
+    def _give_up(self, reason: str) -> None:
+        self.found.obstacle = self.found.obstacle or reason
+
+    def _follow(self, space: _Namespace, names: list[str]) -> None:
+        for name in names:
+            if name not in space.followed:
+                space.followed.add(name)
+                label, value = f"{space.label}.{name}", space.members[name]
+                if space.is_guarded:
+                    self._pending.append(
+                        (label, self.found.watch_entry(label, space.members.get, name))
+                    )
+                elif callable(value) or isinstance(value, ModuleType):
+                    self._pending.append((label, value))
+
+    def _visit(self, label: str, value: Any) -> None:
+        if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+            module = ".".join(str(getattr(value, "__module__", "")).split(".")[:2])
+            if f"{module}.{name}" in _ENTROPY:
+                self._give_up(f"it can make a random generator with {label}; use ta.random")
+        if isinstance(value, Tensor):
+            self.found.tensors[id(value)] = value
+            if value._view is not None:
+                self._pending.append((label, value._view.root))
+            if hasattr(value, "__dict__"):
+                self._instance(label, value)
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, ModuleType):
+            guarded = not _is_trusted(value.__name__)
+            self._namespaces.append(_Namespace(label, vars(value), set(), True, guarded))
+        elif isinstance(value, type):
+            self._class(value, constructed=True)
+        elif isinstance(value, _GENERATORS):
+            self.found.watch_generator(label, value)
+        elif isinstance(value, weakref.ref):
+            self._pending.append((label, value()))
+        elif isinstance(value, tuple | frozenset | list | set | deque | dict | MappingProxyType):
+            self._container(label, value)
+        elif wrapped := [
+            n for kind, names in _WRAPPERS.items() if isinstance(value, kind) for n in names
+        ]:
+            self._pending += [(label, getattr(value, name)) for name in wrapped]
+        elif isinstance(value, np.ndarray | np.void | bytearray | memoryview) or (
+            hasattr(type(value), "__array__") and _is_trusted(type(value).__module__)
+        ):
+            self.found.watch_contents(label, value)
+        else:
+            self._instance(label, value)
+
+    def _container(self, label: str, value: Any) -> None:
+        parts: list[Any] = [value.keys(), value.values()] if isinstance(value, Mapping) else [value]
+        for part in parts:
+            if not isinstance(value, tuple | frozenset):
+                self.found.watch_items(label, part)
+            self._pending += [(f"an item of {label}", item) for item in part]
+        if not _is_trusted(type(value).__module__):
+            self._instance(label, value)
+
+    def _function(self, function: FunctionType) -> None:
+        code, found = function.__code__, self.found
+        is_trusted = _is_trusted(function.__globals__.get("__name__"))
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            self._pending.append((name, found.watch_cell(name, cell)))
+        if is_trusted:  # a decorator's wrapper, say: only what it closes over is the user's
+            return
+        label = function.__name__
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            value = found.watch_entry(label, partial(getattr, function), name)
+            self._pending.append((f"a default of {label}", value))
+        self._namespaces.append(_Namespace(label, vars(function), set()))
+        names = _names_in(code)
+        self._attributes |= names.attributes
+        found.names |= names.globals | names.attributes
+        if not _ANY_GLOBAL.isdisjoint(names.globals):
+            self._give_up(f"{label} uses globals(), eval() or exec(), which guards cannot follow")
+        for name in sorted(names.globals):
+            if self._is_new((id(function.__globals__), name), None):
+                self._pending.append(
+                    (name, found.watch_entry(name, function.__globals__.get, name))
+                )
+        for name in names.imports:
+            relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
+            for module in {name, _package(name), relative}:
+                self._pending.append((module, found.watch_entry(module, sys.modules.get, module)))
+
+    def _class(self, kind: type, constructed: bool) -> frozenset[str]:
+        """Follow the user's classes among the bases. Return the names that the others use."""
+        own = [base for base in kind.__mro__ if not _is_trusted(base.__module__)]
+        if not own:
+            return frozenset()
+        used = frozenset().union(
+            *[_names_used_by(base) for base in kind.__mro__ if base not in own]
+        )
+        for base in own:
+            if self._is_new((base, "members"), _Namespace(base.__name__, vars(base), set())):
+                self._namespaces.append(self._seen[base, "members"])
+                self.found.watch_size(base.__name__, vars(base))
+            implicit = [
+                n for n, member in vars(base).items() if n.startswith("__") and callable(member)
+            ]
+            names = [n for n in vars(base) if n in used or n in implicit]
+            if not constructed:
+                names = [n for n in names if n not in ("__init__", "__post_init__", "__new__")]
+            self._follow(self._seen[base, "members"], names)
+        return used
+
+    def _instance(self, label: str, value: Any) -> None:
+        kind = type(value)
+        used = self._class(kind, constructed=False)
+        slots = [
+            name
+            for base in kind.__mro__
+            if "__slots__" in vars(base) and not isinstance(value, Tensor)
+            for name, member in vars(base).items()
+            if isinstance(member, MemberDescriptorType)
+        ]
+        for name in slots:
+            self._pending.append(
+                (f"{label}.{name}", self.found.watch_entry(label, partial(getattr, value), name))
+            )
+        members = getattr(value, "__dict__", None)
+        if isinstance(value, Iterator) and _is_trusted(kind.__module__):
+            self._give_up(f"it can reach the iterator {label}, whose position guards cannot see")
+        elif isinstance(value, ContextVar | threading.local) or (
+            members is None and not slots and _is_opaque(value)
+        ):
+            self._give_up(f"it can reach {label}, a {kind.__name__} that guards cannot see into")
+        elif members is None:
+            return
+        elif "__wrapped__" in members and _is_trusted(kind.__module__):  # a cache, or ta.compile
+            self._pending.append((label, members["__wrapped__"]))
+        elif _is_trusted(kind.__module__) and not isinstance(
+            value, SimpleNamespace | argparse.Namespace
+        ):
+            # Its methods are not searched, so any attribute may be read.
+            self.found.watch_items(label, members.values())
+            self._pending += [(f"{label}.{name}", member) for name, member in members.items()]
+        else:
+            self._namespaces.append(space := _Namespace(label, members, set()))
+            self.found.watch_size(label, members)
+            # A module's own methods go through all of its parameters and children.
+            walks = _is_ours(kind)
+            self._follow(
+                space, [n for n, v in members.items() if n in used or (walks and _is_ours(type(v)))]
+            )
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether `value`, which shows no attributes, may hold state that a function could read."""
+    kind = type(value)
+    is_value = kind.__hash__ not in (None, vars(object)["__hash__"])
+    is_empty = kind.__basicsize__ == object.__basicsize__
+    is_tool = (
+        callable(value) or hasattr(kind, "__get__") or isinstance(value, AbstractContextManager)
+    )
+    return not (is_value or is_empty or is_tool or isinstance(value, tuple | list | dict | set))
+
+
+def environment_of(function: Any, others: list[Any]) -> Environment:
+    """Return guards on all the state that `function` can reach, also from the objects `others`."""
+    walk = _Walk()
+    roots = [("an argument", other) for other in others] + [("ta.random", t) for t in LIBRARY_STATE]
+    walk.run([*roots, (getattr(function, "__name__", type(function).__name__), function)])
+    walk.found.watch_generator("np.random", np.random.mtrand._rand)
+    walk.found.watch_generator("random", random.random.__self__)  # type: ignore[attr-defined]
+    walk.found.held += others
+    return walk.found

@@ -1,0 +1,55 @@
+"""What several of the compiler's tests use."""
+
+import numpy as np
+
+import tensorad as ta
+import tensorad.nn.functional as F
+from tensorad import nn, optim
+
+
+def replayed(f, *args, backend="native"):
+    """Return the result of `f` from a replay, not from the recording."""
+    compiled = ta.compile(f, backend=backend)
+    compiled(*args)
+    result = compiled(*args)
+    assert compiled.stats.replays == 1
+    return result
+
+
+def counts(compiled):
+    return compiled.stats.recordings, compiled.stats.replays, compiled.stats.eager_calls
+
+
+def trainer(sizes=(6, 9, 4), optimizer=optim.Adam, activation=nn.ReLU, **options):
+    """Return a seeded model, its optimizer and its training step."""
+    ta.random.seed(3)
+    inner = [nn.Linear(sizes[0], sizes[1]), activation(), nn.Linear(sizes[1], sizes[2])]
+    model = nn.Sequential(*inner)
+    opt = optimizer(model.parameters(), **{"lr": 0.01, **options})
+
+    def step(x, y):
+        opt.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        opt.step()
+        return loss
+
+    return model, opt, step
+
+
+def batches(count, rows=5, features=6, classes=4):
+    rng = np.random.default_rng(1)
+    shape = (count, rows, features)
+    return list(zip(rng.normal(size=shape).astype("f"), rng.integers(classes, size=shape[:2])))
+
+
+def state_of(model, opt):
+    """Return copies of the parameters, their gradients and the optimizer's state."""
+    params = list(model.parameters())
+    moments = [tensor for param in params for tensor in opt.state[param].values()]
+    return [t.numpy() for t in params + moments + [p.grad for p in params if p.grad is not None]]
+
+
+def assert_all_close(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)

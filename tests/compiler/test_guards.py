@@ -1,0 +1,400 @@
+"""A replay is never stale: what a function reads is an input, or a guard, or forces eager calls."""
+
+import collections
+import dataclasses
+import functools
+import math
+import random
+import time
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import tensorad as ta
+from tensorad import nn
+from tests.compiler.support import counts
+
+FACTOR = 2.0
+compile = functools.partial(ta.compile, backend="replay")
+
+
+def test_each_branch_gets_its_own_plan(backend):
+    f = ta.compile(lambda x: x * x if x > 0 else -4 * x, backend=backend)
+    assert [f(ta.tensor(x)).item() for x in (3.0, -2.0, 4.0, -1.0)] == [9, 8, 16, 4]
+    assert counts(f) == (2, 2, 0)
+
+
+def test_loops_and_integers_are_guarded(backend):
+    @ta.compile(backend=backend)
+    def f(x, n):
+        while x.sum() < 10:
+            x = x * 2
+        return x[: int(n)]
+
+    for start, n, expected in [(1, 2, [4, 4]), (1.5, 2.5, [6, 6]), (2, 2, [4, 4]), (1, 1, [4])]:
+        assert f(ta.full(3, float(start)), ta.tensor(float(n))).tolist() == expected
+    assert counts(f) == (3, 1, 0)
+
+
+class Plain:
+    shared = 2.0
+
+    def __init__(self):
+        self.k, self.unrelated = 2.0, []
+
+    @property
+    def twice(self):
+        return self.k
+
+    def __call__(self, x):
+        return x * self.k
+
+
+class Slotted:
+    __slots__ = ("k",)
+
+
+@dataclasses.dataclass
+class Config:
+    k: float = 2.0
+
+
+def attribute(make, name="k", read=lambda held: held.k):
+    def case():
+        held = make()
+        setattr(held, name, 2.0)
+        return (lambda x: x * read(held)), lambda: setattr(held, name, 10.0)
+
+    return case
+
+
+def item(make, key):
+    def case():
+        held = make()
+        return (lambda x: x * held[key]), lambda: held.__setitem__(key, 10.0)
+
+    return case
+
+
+def closure():
+    k = 2.0
+
+    def change():
+        nonlocal k
+        k = 10.0
+
+    return (lambda x: x * k), change
+
+
+def global_through_a_helper():
+    module = types.ModuleType("helpers")
+    exec("K = 2.0\ndef scaled(x):\n    return x * K", vars(module))
+    return (lambda x: module.scaled(x)), lambda: setattr(module, "K", 10.0)
+
+
+def replaced_helper():
+    held = types.SimpleNamespace(f=lambda x: 2 * x)
+    return (lambda x: held.f(x)), lambda: setattr(held, "f", lambda x: 10 * x)
+
+
+def class_attribute():
+    kind = type("Kind", (Plain,), {})
+    held = kind()
+    return (lambda x: x * held.shared), lambda: setattr(kind, "shared", 10.0)
+
+
+def shadowed_class_attribute():
+    held = Plain()
+    return (lambda x: x * held.shared), lambda: setattr(held, "shared", 10.0)
+
+
+def callable_object():
+    held = Plain()
+    return held, lambda: setattr(held, "k", 10.0)
+
+
+def partial_and_default():
+    held = [2.0]
+    f = functools.partial(lambda x, options, zero=(0,): x * options[zero[0]], options=held)
+    return f, lambda: held.insert(0, 10.0)
+
+
+def hidden_array():
+    array = np.full((), 4.0)
+    return (lambda x: x * (array / 2)), lambda: array.fill(20)
+
+
+def rebound_tensor():
+    held = {"t": ta.tensor(2.0)}
+    return (lambda x: x * held["t"]), lambda: held.update(t=ta.tensor(10.0))
+
+
+def decorated():
+    held = Config()
+    return ta.no_grad()(functools.wraps(abs)(lambda x: x * held.k)), lambda: setattr(
+        held, "k", 10.0
+    )
+
+
+def training_flag():
+    class Switch(nn.Module):
+        def forward(self, x):
+            return x * (2 if self.training else 10)
+
+    model = nn.Sequential(Switch())
+    return model, model.eval
+
+
+def inner_compiled():
+    held = Config()
+    inner = compile(lambda x: x * held.k)
+    return (lambda x: inner(x)), lambda: setattr(held, "k", 10.0)
+
+
+STATE = {
+    "namespace": attribute(types.SimpleNamespace),
+    "instance": attribute(Plain),
+    "slots": attribute(Slotted),
+    "dataclass": attribute(Config),
+    "property": attribute(Plain, read=lambda held: held.twice),
+    "getattr": attribute(Plain, "a b", lambda held: getattr(held, "a" + " b"[:])),
+    "asdict": attribute(Config, read=lambda held: sum(dataclasses.asdict(held).values())),
+    "dict": item(lambda: {"lr": 2.0}, "lr"),
+    "list": item(lambda: [0, 2.0], 1),
+    "deque": item(lambda: collections.deque([2.0]), 0),
+    "chain map": item(lambda: collections.ChainMap({"k": 2.0}), "k"),
+    "array": item(lambda: np.array([2.0]), 0),
+    "tensor": item(lambda: ta.tensor([2.0]), 0),
+    "view": item(lambda: ta.tensor([1.0, 2.0])[1:], 0),
+    **{
+        case.__name__: case
+        for case in (
+            closure, global_through_a_helper, replaced_helper, class_attribute, callable_object,
+            shadowed_class_attribute, partial_and_default, hidden_array, rebound_tensor, decorated,
+            training_flag, inner_compiled,
+        )
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", STATE.values(), ids=STATE)
+def test_captured_state_is_followed(case):
+    f, change = case()
+    f, x = compile(f), ta.tensor(3.0)
+    assert [f(x).item(), f(x).item()] == [6, 6]
+    change()
+    assert [f(x).item(), f(x).item()] == [30, 30]
+    assert f.stats.replays >= 2
+
+
+def test_a_global_is_followed(monkeypatch):
+    f = compile(lambda x: x * FACTOR)
+    assert f(ta.tensor(3.0)).item() == 6
+    monkeypatch.setitem(globals(), "FACTOR", 10.0)
+    assert f(ta.tensor(3.0)).item() == 30
+
+
+def test_state_that_is_not_read_or_is_equal_costs_no_recording():
+    held = Plain()
+    f = compile(held)
+    for number in range(3):
+        held.unrelated.append(number)
+        held.k = float("2")
+        assert f(ta.tensor(3.0)).item() == 6
+    assert counts(f) == (1, 2, 0)
+
+
+def test_equal_values_of_other_bits_or_types_are_told_apart():
+    held = [0.0]
+    f = compile(lambda x: x * held[0])
+    results = []
+    for held[0] in (0.0, -0.0, 1, True, 1.0):
+        results.append(f(ta.tensor(True)).numpy())
+    assert [bool(np.signbit(r)) for r in results[:2]] == [False, True]
+    assert [r.dtype for r in results[2:]] == [np.int64, np.bool_, np.float64]
+
+
+def test_the_shape_of_a_tensor_that_is_never_an_operand_is_guarded():
+    held = ta.zeros(2, ta.float32)
+    f = compile(lambda x: x.astype(held.dtype))
+    assert f(ta.ones(1)).dtype == np.float32
+    held.data = ta.zeros(2, ta.float16)
+    assert f(ta.ones(1)).dtype == np.float16
+
+
+def test_an_object_argument_is_followed_and_methods_keep_instances_apart():
+    class Scaler:
+        def __init__(self, k):
+            self.k = k
+
+        @compile
+        def apply(self, x):
+            return x * self.k
+
+    first, second, x = Scaler(2), Scaler(5), ta.tensor(3.0)
+    assert [each.apply(x).item() for each in (first, second) * 2] == [6, 15] * 2
+    first.k = 7
+    assert first.apply(x).item() == 21
+    assert counts(Scaler.apply) == (3, 2, 0)
+
+
+def test_draws_are_fresh_and_equal_to_eager_ones(backend):
+    rng = ta.random.default_rng(5)
+
+    def f(x):
+        noise = ta.random.normal(size=3) - ta.random.normal(size=3)
+        return x + noise + rng.uniform(size=3)[ta.random.permutation(3)]
+
+    def three_calls(f):
+        ta.random.seed(1)
+        rng.seed(2)
+        return np.array([f(ta.ones(3)).numpy() for _ in range(3)])
+
+    compiled = ta.compile(f, backend=backend)
+    ours = three_calls(compiled)
+    np.testing.assert_array_equal(ours, three_calls(f))
+    assert len(np.unique(ours)) == 9
+    assert counts(compiled) == (1, 2, 0)
+
+
+def numpy_generator():
+    rng = np.random.default_rng(0)
+    return lambda x: x * rng.random()
+
+
+def counter():
+    calls = []
+    return lambda x: (calls.append(None), x * len(calls))[1]
+
+
+def iterator():
+    numbers = iter(range(10))
+    return lambda x: x * next(numbers)
+
+
+def stateful_module():
+    class Running(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    return Running()
+
+
+UNREPLAYABLE = {
+    "item": (lambda: lambda x: x * x.item(), r"item\(\) at .*test_guards.py:\d+"),
+    "numpy": (lambda: lambda x: ta.tensor(x.numpy() + 1), r"numpy\(\)"),
+    "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
+    "mask": (lambda: lambda x: x[x > 1].sum(), "boolean mask"),
+    "text": (lambda: lambda x: f"{x:.1f}", "returns text"),
+    "object": (lambda: lambda x: {1, 2}, "returns a set"),
+    "generator": (numpy_generator, "random generator rng"),
+    "np.random": (lambda: lambda x: x * np.random.rand(), "np.random"),  # noqa: NPY002
+    "random": (lambda: lambda x: x * random.random(), "random generator"),
+    "counter": (counter, "changes Python state: calls"),
+    "module": (stateful_module, "changes Python state"),
+    "iterator": (iterator, "iterator numbers"),
+}
+
+
+@pytest.mark.parametrize(("make", "reason"), UNREPLAYABLE.values(), ids=UNREPLAYABLE)
+def test_what_cannot_be_replayed_runs_eagerly_after_one_warning(make, reason):
+    def four_calls(f):
+        np.random.seed(0)  # noqa: NPY002
+        random.seed(0)
+        return [repr(f(ta.tensor(float(x)))) for x in range(1, 5)]
+
+    compiled = compile(make())
+    with pytest.warns(ta.CompileWarning, match=reason) as caught:
+        ours = four_calls(compiled)
+    assert ours == four_calls(make())
+    assert [warning.filename for warning in caught] == [__file__]
+    assert counts(compiled) == (0, 0, 4)
+    assert len(compiled.stats.reasons) == 1
+
+
+@pytest.mark.parametrize("library", [np, ta], ids=["numpy", "tensorad"])
+def test_a_generator_seeded_from_the_system_is_not_frozen(library):
+    f = compile(lambda x: x + library.random.default_rng().normal())
+    with pytest.warns(ta.CompileWarning):
+        assert len({f(ta.zeros(())).item() for _ in range(3)}) == 3
+
+
+def test_state_that_is_set_up_on_first_use_costs_one_eager_call():
+    cache = {}
+    f = compile(lambda x: x * cache.setdefault("k", ta.tensor(2.0)))
+    assert [f(ta.tensor(float(x))).item() for x in range(4)] == [0, 2, 4, 6]
+    assert counts(f) == (1, 2, 1)
+
+
+def test_recordings_are_bounded_and_the_plans_made_still_serve():
+    f = compile(lambda x: x.sum(), max_recordings=2)
+    with pytest.warns(ta.CompileWarning, match="max_recordings=2") as caught:
+        assert [f(ta.ones(n)).item() for n in (1, 2, 3, 4, 1)] == [1, 2, 3, 4, 1]
+    assert len(caught) == 1
+    assert counts(f) == (2, 1, 2)
+
+
+def test_printing_happens_only_while_recording(capsys):
+    f = compile(lambda x: print(f"{x:.0f}") or x + 1)
+    assert [f(ta.tensor(x)).item() for x in (1.0, 2.0)] == [2, 3]
+    assert capsys.readouterr().out == "1\n"
+
+
+def test_under_a_transform_a_compiled_function_runs_inline():
+    cube = compile(lambda x: x**3)
+    assert [cube(ta.tensor(2.0)).item() for _ in range(2)] == [8, 8]
+    assert ta.grad(cube)(ta.tensor(2.0)).item() == 12
+    assert ta.grad(lambda y: compile(lambda x: x * y)(ta.tensor(5.0)))(1.0).item() == 5
+    second = compile(ta.grad(ta.grad(cube)))
+    assert [second(x).item() for x in (2.0, 5.0)] == [12, 30]
+    assert counts(second) == (1, 1, 0)
+
+
+def test_a_graph_begun_outside_is_extended_eagerly():
+    w = ta.tensor(3.0, requires_grad=True)
+    f = compile(lambda x: x * x)
+    with pytest.warns(ta.CompileWarning, match="derivative graph"):
+        for _ in range(2):
+            f(w * 2).backward()
+    assert w.grad.item() == 2 * 24
+
+
+def test_check_finds_what_guards_cannot_see():
+    w = ta.zeros(2)
+
+    def add(x):
+        w[...] += x
+        return w.sum()
+
+    honest = compile(add, check=True)
+    assert [honest(ta.ones(2)).item() for _ in range(3)] == [2, 4, 6]
+    assert counts(honest) == (1, 2, 0)
+    clocked = compile(lambda x: x + (time.sleep(0.01) or time.perf_counter() - start), check=True)
+    start = time.perf_counter()
+    clocked(ta.zeros(()))
+    with pytest.raises(AssertionError, match="differ in its result"):
+        clocked(ta.zeros(()))
+
+
+def test_a_warning_turned_into_an_error_still_leaves_no_mode_behind():
+    with warnings.catch_warnings(), pytest.raises(ta.CompileWarning):
+        warnings.simplefilter("error")
+        compile(lambda x: x.item())(ta.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda: ta.compile(3), TypeError),
+        (lambda: ta.compile(abs, backend="gcc"), ValueError),
+        (lambda: ta.compile(abs, max_recordings=0), ValueError),
+    ],
+)
+def test_bad_options_are_refused(call, error):
+    with pytest.raises(error, match="compile: "):
+        call()

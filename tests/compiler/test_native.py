@@ -1,0 +1,173 @@
+"""The hand-written C, and what happens when the C compiler or its cache lets us down."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensorad as ta
+from tensorad._compiler import emit
+from tests.compiler.support import assert_all_close, batches, counts, replayed, state_of, trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(params=["gcc", "clang", "gcc -mno-avx"])
+def each_compiler(request, monkeypatch):
+    """The last builds as for a processor with narrow vectors and no fused multiply-add."""
+    name, *flags = request.param.split()
+    if flags and os.uname().machine != "x86_64":
+        pytest.skip("the flag is for x86")
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("TENSORAD_REQUIRE_TOOLS") else pytest.skip)(f"no {name}")
+    monkeypatch.setenv("CC", request.param)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_exp_log_and_tanh_are_within_4_ulp(dtype, each_compiler):
+    wider = np.float64 if dtype is np.float32 else np.longdouble
+    if np.finfo(wider).eps >= np.finfo(dtype).eps:
+        pytest.skip("no wider type to compare with")
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    x = np.concatenate([
+        np.frombuffer(rng.bytes(200_000 * info.bits // 8), dtype),  # every exponent, and NaNs
+        rng.uniform(-1.1, 1.1, 100_000) * np.log(info.max),
+        rng.uniform(-3, 3, 200_000),
+        1 + rng.normal(size=1000) * 1e-4,
+        [0.0, -0.0, 1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal],
+    ], dtype=dtype)  # fmt: skip
+    results = replayed(lambda x: (ta.exp(x), ta.log(x), ta.tanh(x)), x)
+    for ours, function in zip(results, (np.exp, np.log, np.tanh), strict=True):
+        ours, exact = ours.numpy(), function(x.astype(wider))
+        rounded = exact.astype(dtype)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(ours[~finite], rounded[~finite])
+        np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
+        assert np.max(np.abs(ours - exact)[finite] / np.spacing(np.abs(rounded[finite]))) <= 4
+
+
+def check_products(sizes, dtype):
+    def products(pairs):
+        return [
+            (
+                a @ b,
+                at.T @ b,
+                a @ bt.T,
+                at.T @ bt.T,
+                a[::-1, ::2] @ b[::2, ::-1],
+                a[1:, 1:] @ b[1:, 1:],
+            )
+            for a, b, at, bt in pairs
+        ]
+
+    rng = np.random.default_rng(0)
+    # Small integers make every sum exact, in whatever order it is taken.
+    pairs = [
+        [rng.integers(-4, 5, shape).astype(dtype) for shape in [(m, k), (k, n)]]
+        for m, n, k in sizes
+    ]
+    pairs = [(a, b, a.T.copy(), b.T.copy()) for a, b in pairs]
+    for ours, theirs in zip(replayed(products, pairs), products(pairs), strict=True):
+        for product, expected in zip(ours, theirs, strict=True):
+            np.testing.assert_array_equal(product.numpy(), expected, strict=True)
+    return ta.compile(products).source(pairs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_products_of_ragged_sizes_and_any_strides(dtype, each_compiler, poisoned_pool):
+    sizes = [(1, 1, 1), (8, 16, 4), (13, 35, 7), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0)]
+    assert "ta_blas" not in check_products(sizes, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_products_go_to_blas(dtype, c_compiler, poisoned_pool):
+    depth = 2 * emit.LARGEST_OWN_PRODUCT // (150 * 170)
+    assert "ta_blas" in check_products([(150, 170, depth)], dtype)
+
+
+def test_a_long_float32_sum_is_accurate(c_compiler):
+    x = np.full(5_000_000, 0.1, np.float32)
+    assert replayed(ta.sum, x).item() == pytest.approx(x.sum(dtype=np.float64), rel=1e-7)
+
+
+def test_integer_division_never_traps(each_compiler):
+    lowest = np.iinfo(np.int64).min
+    x, y = np.array([lowest, 7, -7, 7, 0]), np.array([-1, 0, 2, -2, 0])
+    quotient, rest = replayed(lambda x, y: (x // y, x % y), x, y)
+    assert (quotient.tolist(), rest.tolist()) == ((x // y).tolist(), (x % y).tolist())
+
+
+def check_trains(**options):
+    (*eager, eager_step), (*ours, step) = trainer(), trainer()
+    step = ta.compile(step, **options)
+    for x, y in batches(3):
+        step(x, y)
+        eager_step(x, y)
+    assert_all_close(state_of(*ours), state_of(*eager))
+    assert counts(step) == (1, 2, 0)
+
+
+def test_each_compiler_builds_a_training_step(each_compiler):
+    check_trains(backend="native")
+
+
+@pytest.mark.parametrize(
+    ("environment", "complaint"),
+    [
+        ({"CC": "", "PATH": ""}, "no C compiler was found"),
+        ({"CC": "no-such-compiler"}, "no C compiler called 'no-such-compiler'"),
+        ({"CC": "false"}, "failed with status 1"),
+    ],
+)
+def test_without_a_compiler_numpy_replays_and_says_so_once(environment, complaint, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.warns(ta.CompileWarning, match=f"{complaint}.*through NumPy") as caught:
+        check_trains()
+        check_trains()
+    assert len(caught) == 1
+    model, opt, step = trainer()
+    before = state_of(model, opt)
+    with pytest.raises(RuntimeError, match=complaint):
+        ta.compile(step, backend="native")(*batches(1)[0])
+    assert_all_close(state_of(model, opt), before)
+
+
+def run_in_new_process(cache, compiler):
+    code = (
+        "import tensorad as ta; f = ta.compile(lambda x: x @ x + 1, backend='native');"
+        "print([f(ta.ones((2, 2))).sum().item() for _ in range(2)])"
+    )
+    environment = {**os.environ, "TENSORAD_CACHE_DIR": str(cache), "CC": str(compiler)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "[12.0, 12.0]\n"
+
+
+def test_a_warm_cache_starts_no_compiler_and_a_cut_file_is_rebuilt(tmp_path, c_compiler):
+    compiler, log, cache = tmp_path / "cc", tmp_path / "log", tmp_path / "my cache"
+    compiler.write_text(f'#!/bin/sh\necho run >> "{log}"\nexec "{c_compiler[0]}" "$@"\n')
+    compiler.chmod(0o700)
+    runs = []
+    for attempt in range(3):
+        if attempt == 2:
+            for library in cache.iterdir():
+                library.write_bytes(library.read_bytes()[:5000])
+        run_in_new_process(cache, compiler)
+        runs.append(len(log.read_text().split()))
+    assert runs == [2, 2, 4]
+    assert cache.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("fault", ["not a folder", "writable by others"])
+def test_an_unusable_cache_is_left_alone(fault, tmp_path, monkeypatch, c_compiler):
+    cache = tmp_path / "cache"
+    cache.touch() if fault == "not a folder" else cache.mkdir()
+    cache.chmod(0o777)
+    monkeypatch.setenv("TENSORAD_CACHE_DIR", str(cache))
+    check_trains(backend="native")
+    assert list(tmp_path.rglob("*")) == [cache]
