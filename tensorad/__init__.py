@@ -10,8 +10,8 @@ from tensorad import cuda, data, memory, nn, optim, random
 from tensorad._autodiff.transforms import grad, value_and_grad
 from tensorad._backend.device import Device, current_device, device, set_default_device
 from tensorad._backend.errors import DeviceError
+from tensorad._compiler.entry import compile
 from tensorad._compiler.errors import CompileWarning
-from tensorad._compiler.function import compile
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
 from tensorad._ops import creation as _creation

@@ -117,7 +117,9 @@ TA_INLINE real NAMED(ta_log)(real x) {
 /* The product in which zero times anything is zero. */
 TA_INLINE real NAMED(ta_scale)(real x, real y) {
     real product = x * y;
-    return (product != product) & ((x == 0) | (y == 0)) ? 0 : product;
+    real mended = y == 0 ? 0 : product; /* one test a choice, or gcc may not vectorise it */
+    mended = x == 0 ? 0 : mended;
+    return product != product ? mended : product;
 }
 
 TA_INLINE real NAMED(ta_logaddexp)(real x, real y) {

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, zeros_for
-from tensorad._core.mode import switch
+from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, unit_seed, zeros_for
+from tensorad._core.mode import GRAD
 from tensorad._core.node import LEAF, SPENT, ancestors
 from tensorad._core.protocols import check_like
 from tensorad._core.registry import hook
 from tensorad._core.tensor import Tensor
-from tensorad._ops.creation import convert, ones
+from tensorad._ops.creation import convert
 
 _accumulating = threading.RLock()  # threads may share a leaf, and none may lose another's part
 
@@ -26,7 +26,7 @@ def _seed(output: Tensor, gradient: Any) -> Tensor:
             f"backward: got a tensor of shape {output.shape}, but needs one element. Reduce it "
             "with .sum() or .mean(), or pass gradient= of the same shape."
         )
-    return ones(output.shape, output.dtype, device=output._backend.name)
+    return unit_seed(output)
 
 
 @hook
@@ -50,14 +50,14 @@ def backward(output: Tensor, gradient: Any, retain_graph: bool, create_graph: bo
     if not keep and root.op is not LEAF:
         root.retire(SPENT)
 
-    with _accumulating, switch(grad=create_graph):
+    with _accumulating, GRAD[bool(create_graph)]:
         for node in leaves:
             leaf = node.params["tensor"]()
             if leaf is not None and leaf._node is node:
                 part = found[node] if node in found else zeros_for(node)
                 old = leaf.grad
                 if old is None:
-                    leaf.grad = part
+                    leaf._set_grad(part)
                 elif old._view is not None or old._is_leaf():
                     leaf.grad = old + part
                 else:

@@ -12,11 +12,11 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import PYTHON_SCALARS
 from tensorad._core.dispatch import overwrite
 from tensorad._core.handle import ARRAY
-from tensorad._core.mode import current_mode, switch
+from tensorad._core.mode import GRAD, RAW, current_mode
 from tensorad._core.node import SPENT, Marker, Node
 from tensorad._core.op import OPS, OUTPUT, Patch
 from tensorad._core.tensor import Tensor, snapshot, wrap
-from tensorad._ops.creation import zeros
+from tensorad._ops.creation import constant, zeros
 
 by_serial = attrgetter("serial")
 
@@ -24,6 +24,12 @@ by_serial = attrgetter("serial")
 def zeros_for(node: Node) -> Tensor:
     """Return the zero cotangent of `node`."""
     return zeros(node.shape, node.dtype, device=node.backend.name)
+
+
+def unit_seed(output: Tensor) -> Tensor:
+    """Return the cotangent 1 for a tensor of one element."""
+    array = output._array
+    return constant(np.array(1, array.dtype, ndmin=array.ndim), output._backend)
 
 
 def spent_error(name: str) -> RuntimeError:
@@ -58,7 +64,7 @@ def sweep(
     """
     raw = not (create_graph or current_mode().readers) and {n.backend for n in nodes} <= {CPU}
     pending: dict[Node, Any] = {root: seed._value() if raw else seed}
-    with switch(grad=create_graph, raw=raw), np.errstate(all="ignore"):
+    with RAW if raw else GRAD[bool(create_graph)], np.errstate(all="ignore"):
         for node in nodes:
             if node.inputs:
                 if node in pending:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, zeros_for
+from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, unit_seed, zeros_for
 from tensorad._core.dispatch import apply
 from tensorad._core.handle import COMPUTED, WEAK
 from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import ARGUMENT, CLOSED, LEAF, Marker, Node, ancestors, next_serial
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._core.tree import Structure, flatten, unflatten
-from tensorad._ops.creation import as_tensor, convert, identity, ones, stop_gradient
+from tensorad._ops.creation import as_tensor, convert, identity, stop_gradient
 
 ArgNums = int | Sequence[int]
 
@@ -141,7 +141,7 @@ def _differentiate(
             create_graph = value._node in still_open
             found = sweep(
                 value._node,
-                ones((), value.dtype, device=value._backend.name),
+                unit_seed(value),
                 [node for node in reversed(nodes) if node in ours],
                 only=ours,
                 create_graph=create_graph,

@@ -22,7 +22,7 @@ from tensorad._ops.reduction import ArgExtreme, Reduction, spread
 from tensorad._ops.views import Update
 
 # A product of more multiplications than this goes to BLAS; docs/performance.md has the method.
-LARGEST_OWN_PRODUCT = 1 << 21
+LARGEST_OWN_PRODUCT = 1_000_000
 
 _TYPES = {"b1": "u8", "f4": "float", "f8": "double"} | {
     f"{kind}{size}": f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
@@ -204,7 +204,8 @@ def _fused(kernel: Kernel, step: Step) -> None:
             text = _expression(
                 node.op, values, [source.dtype for source in node.inputs], node.dtype
             )
-            kernel.line(f"const {_type(node.dtype)} {names[node]} = {text};")
+            kind = "int" if node.dtype.kind == "b" else _type(node.dtype)  # gcc vectorises this
+            kernel.line(f"const {kind} {names[node]} = {text};")
     for node, element in zip(step.writes, elements[len(step.reads) :]):
         if isinstance(node.op, Elementwise):
             kernel.line(f"{element} = {names[node]};")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Collection, Sized
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
-from itertools import chain, repeat
-from operator import call, is_
 from types import CellType, CodeType, EllipsisType, NoneType
 from typing import Any
 
@@ -57,10 +56,7 @@ def _generator_state(generator: Any) -> bytes:
 
 
 class Environment:
-    """Values that were found in Python objects, each with the means to look again.
-
-    They lie in parallel lists, so that a check is a few loops in C and no Python code runs.
-    """
+    """Values that were found in Python objects, each with the means to look again."""
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -72,14 +68,10 @@ class Environment:
         self.held: list[Any] = []
         """Objects that are known by their id, and so must stay alive."""
 
-        self._getters: list[Callable[[Any, Any], Any]] = []
-        self._keys: list[Any] = []
-        self._collections: list[Collection[Any]] = []
-        self._sized: list[Sized] = []
-        self._entries: list[Any] = []
-        self._items: list[Any] = []
-        self._sizes: list[int] = []
-        self._labels: dict[str, list[str]] = {"entries": [], "items": [], "sizes": []}
+        self._items: list[tuple[Any, Any, Any, str]] = []
+        self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str]] = []
+        self._sizes: list[tuple[Sized, int, str]] = []
+        self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
         self._generators: list[tuple[str, Any, bytes]] = []
 
@@ -88,11 +80,9 @@ class Environment:
 
     def watch_entry(self, label: str, getter: Callable[[Any, Any], Any], key: Any) -> Any:
         """Guard `getter(key, default)`, and return its value."""
-        self._getters.append(getter)
-        self._keys.append(key)
-        self._entries.append(getter(key, MISSING))
-        self._labels["entries"].append(label)
-        return self._entries[-1]
+        value = getter(key, MISSING)
+        self._entries.append((getter, key, value, label))
+        return value
 
     def watch_cell(self, label: str, cell: CellType) -> Any:
         """Guard a closure's variable, and return its value."""
@@ -104,16 +94,17 @@ class Environment:
 
     def watch_size(self, label: str, sized: Sized) -> None:
         """Guard the length of something."""
-        self._sized.append(sized)
-        self._sizes.append(len(sized))
-        self._labels["sizes"].append(label)
+        self._sizes.append((sized, len(sized), label))
 
-    def watch_items(self, label: str, collection: Collection[Any]) -> None:
-        """Guard which objects a collection holds, in order."""
-        self.watch_size(label, collection)
-        self._collections.append(collection)
-        self._items += collection
-        self._labels["items"] += [label] * len(collection)
+    def watch_items(self, label: str, container: Any) -> None:
+        """Guard which objects a list, deque, set or mapping holds, and in which order."""
+        if isinstance(container, list | deque):
+            self.watch_size(label, container)
+            self._items += [(container, at, item, label) for at, item in enumerate(container)]
+            return
+        self._orders.append((container, list(container), label))
+        if isinstance(container, Mapping):
+            self._items += [(container, key, item, label) for key, item in container.items()]
 
     def watch_contents(self, label: str, value: Any) -> None:
         """Guard the elements of an array. The tape cannot see `A` in `x * (A / 2)`."""
@@ -138,29 +129,36 @@ class Environment:
         )
         return next(changed, None)
 
+    def conditions(self, name: Callable[[Any], str]) -> list[str]:
+        """Return Python expressions that imply no `change`. `name` binds an object to a name."""
+        missing, contents = name(MISSING), name(_contents)
+        return [
+            *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
+            *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
+            *[f"{name(held)}[{name(key)}] is {name(old)}" for held, key, old, _ in self._items],
+            *[f"{name(get)}({name(k)}, {missing}) is {name(v)}" for get, k, v, _ in self._entries],
+            *[f"{contents}({name(value)}) == {name(old)}" for _, value, old in self._contents],
+        ]
+
     def change(self) -> str | None:
         """Return the name of something that has changed. An equal number or string has not."""
+        label = None
         try:
-            if not (
-                all(map(is_, map(call, self._getters, self._keys, repeat(MISSING)), self._entries))
-                and list(map(len, self._sized)) == self._sizes
-                and all(map(is_, chain.from_iterable(self._collections), self._items))
-            ) and (label := self._first_unequal()):
-                return label
-        except ValueError:
-            return "a variable that has been deleted"
-        for label, value, old in self._contents:
-            if _contents(value) != old:
-                return label
-        return None
-
-    def _first_unequal(self) -> str | None:
-        for kind, old, new in (
-            ("sizes", self._sizes, map(len, self._sized)),
-            ("entries", self._entries, map(call, self._getters, self._keys, repeat(MISSING))),
-            ("items", self._items, chain.from_iterable(self._collections)),
-        ):
-            for label, before, now in zip(self._labels[kind], old, new):
-                if not _same(before, now):
+            for sized, size, label in self._sizes:
+                if len(sized) != size:
                     return label
+            for container, keys, label in self._orders:
+                if [*container] != keys:
+                    return label
+            for container, key, old, label in self._items:
+                if container[key] is not old and not _same(old, container[key]):
+                    return label
+            for getter, key, old, label in self._entries:
+                if getter(key, MISSING) is not old and not _same(old, getter(key, MISSING)):
+                    return label
+            for label, value, contents in self._contents:
+                if _contents(value) != contents:
+                    return label
+        except Exception:  # a variable is deleted, or a new key cannot be compared with the old
+            return label
         return None

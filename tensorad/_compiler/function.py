@@ -1,9 +1,8 @@
-"""`ta.compile`: chooses, for each call, among replaying, recording and running eagerly."""
+"""A compiled function: for each call it replays, records or runs eagerly."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
@@ -21,8 +20,9 @@ from tensorad._compiler.plan import MISS, Plan, whole_tape
 from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
 from tensorad._compiler.schedule import schedule
+from tensorad._compiler.shortcut import Shortcut, make_shortcut
 from tensorad._compiler.tape import Tape
-from tensorad._core.mode import current_mode
+from tensorad._core.mode import Mode, current_mode
 
 _toolchain_faults: set[str] = set()  # those that this process has already warned of
 
@@ -71,6 +71,8 @@ class Compiled:
         self._plans: dict[Any, list[Plan]] = {}
         self._refused: dict[Any, Any] = {}  # the objects whose ids are in each key
         self._changed_state: set[Any] = set()
+        self._shortcuts: dict[Plan, Shortcut | None] = {}
+        self._shortcut: Shortcut | None = None  # that of the last plan used
         self._has_warned = False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -88,7 +90,14 @@ class Compiled:
         mode = current_mode()
         if mode.readers or mode.in_transform:  # whatever encloses the call must see its ops
             return self._function(*args, **kwargs)
-        arguments = Arguments(args, kwargs, mode.grad)
+        if (shortcut := self._shortcut) and not kwargs:
+            result = shortcut(mode, args)
+            if result is not MISS:
+                self.stats.replays += 1
+                return result
+        return self._dispatch(Arguments(args, kwargs, mode.grad), mode)
+
+    def _dispatch(self, arguments: Arguments, mode: Mode) -> Any:
         plans = self._plans.get(arguments.key, ())
         for plan in () if arguments.needs_graph else plans:
             result = (
@@ -96,6 +105,9 @@ class Compiled:
             )
             if result is not MISS:
                 self.stats.replays += 1
+                if not self._check and plan not in self._shortcuts:
+                    self._shortcuts[plan] = make_shortcut(plan, arguments, mode)
+                self._shortcut = self._shortcuts.get(plan)
                 return result
         if arguments.key in self._refused:
             self.stats.eager_calls += 1
@@ -107,14 +119,14 @@ class Compiled:
             self._fall_back(
                 f"it has made max_recordings={self._options[2]} recordings, and {cause}"
             )
-        return self._function(*args, **kwargs)
+        return self._function(*arguments.args, **arguments.kwargs)
 
     def _record(self, arguments: Arguments) -> Any:
         recording = Recording(self._function, arguments)
-        recording.run(accept=lambda: self._file(recording))
+        recording.run(accept=self._file)
         return recording.result
 
-    def _file(self, recording: Recording) -> bool:
+    def _file(self, recording: Recording) -> None:
         """Keep a plan for the recording's key, or note that there is none to be had."""
         key = recording.arguments.key
         if recording.effects is not None:
@@ -129,7 +141,6 @@ class Compiled:
             self._refused[key] = recording.arguments.objects()
             self._fall_back(str(recording.refusal))
         self._attempts_left -= 1
-        return True
 
     def _executor(self, recording: Recording) -> Executor:
         tape, destinations = whole_tape(recording)
@@ -162,7 +173,7 @@ class Compiled:
     ) -> tuple[Tape, list[Destination]]:
         """Return the optimised tape of a call whose effects on tensors are undone."""
         recording = Recording(self._function, Arguments(args, kwargs, current_mode().grad))
-        recording.run(accept=lambda: False)
+        recording.rehearse()
         if recording.effects is None:
             raise RuntimeError(f"compile: the function has no tape, because {recording.refusal}.")
         tape, destinations = whole_tape(recording)
@@ -178,51 +189,3 @@ class Compiled:
         if not _on_cpu(tape):
             raise NotImplementedError("source: a step on CUDA replays CuPy calls, and has none.")
         return Listing(_program(tape, destinations, native=True)).kernels()
-
-
-def compile(
-    f: Callable[..., Any] | None = None,
-    backend: str = "auto",
-    check: bool = False,
-    max_recordings: int = 8,
-) -> Any:
-    """Return a function that does what `f` does, by replaying a recording of it.
-
-    The first call runs `f` and records every op, through `backward` and the optimizer too. Later
-    calls replay that as generated C, while everything that it relied on still holds; otherwise `f`
-    is recorded again. What cannot be replayed runs eagerly, after one `CompileWarning`. `print`
-    and the like happen only while recording.
-
-    Parameters
-    ----------
-    f : callable
-        A function, method or module. Leave it out to get a decorator with the other options.
-    backend : {"auto", "native", "replay"}
-        "native" insists on generated C, and "replay" on NumPy or CuPy calls.
-    check : bool
-        Whether to compare every replay with an eager call, and raise if they differ.
-    max_recordings : int
-        How many recordings to make. After that, a call that fits none of them runs eagerly.
-
-    Returns
-    -------
-    callable
-        It also has `stats`, `tape(*args)` and `source(*args)`.
-
-    Examples
-    --------
-    >>> f = ta.compile(lambda x: x * x if x > 0 else -4 * x)
-    >>> [f(ta.tensor(x)).item() for x in (3.0, -2.0, 5.0)]
-    [9.0, 8.0, 25.0]
-    >>> f.stats
-    CompileStats(recordings=2, replays=1, eager_calls=0, reasons=[])
-    """
-    if backend not in ("auto", "native", "replay"):
-        raise ValueError(f'compile: backend is {backend!r}, expected "auto", "native" or "replay".')
-    if operator.index(max_recordings) < 1:
-        raise ValueError(f"compile: max_recordings is {max_recordings}, but must be at least 1.")
-    if f is None:
-        return lambda f: compile(f, backend, check, max_recordings)
-    if not callable(f):
-        raise TypeError(f"compile: got a {type(f).__name__}, expected a function or a module.")
-    return Compiled(f, backend, check, max_recordings)

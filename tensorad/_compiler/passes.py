@@ -43,7 +43,7 @@ def _composite_tape(op: Op, specs: tuple[Spec, ...], params_key: tuple[Any, ...]
             recorder.node_of(r) for r in (results if op.outputs > 1 else [results])
         ]
     assert recorder.refusal is None, recorder.refusal
-    return Tape(recorder.builder.nodes, inputs, outputs)
+    return expand_composites(Tape(recorder.builder.nodes, inputs, outputs))
 
 
 def expand_composites(tape: Tape) -> Tape:

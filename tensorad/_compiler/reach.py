@@ -221,11 +221,10 @@ class _Walk:
             self._instance(label, value)
 
     def _container(self, label: str, value: Any) -> None:
-        parts: list[Any] = [value.keys(), value.values()] if isinstance(value, Mapping) else [value]
-        for part in parts:
-            if not isinstance(value, tuple | frozenset):
-                self.found.watch_items(label, part)
-            self._pending += [(f"an item of {label}", item) for item in part]
+        if not isinstance(value, tuple | frozenset):
+            self.found.watch_items(label, value)
+        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        self._pending += [(f"an item of {label}", item) for item in items]
         if not _is_trusted(type(value).__module__):
             self._instance(label, value)
 
@@ -306,7 +305,7 @@ class _Walk:
             value, SimpleNamespace | argparse.Namespace
         ):
             # Its methods are not searched, so any attribute may be read.
-            self.found.watch_items(label, members.values())
+            self.found.watch_items(label, members)
             self._pending += [(f"{label}.{name}", member) for name, member in members.items()]
         else:
             self._namespaces.append(space := _Namespace(label, members, set()))

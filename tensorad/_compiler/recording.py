@@ -49,6 +49,7 @@ class Effects:
 
     inputs: list[Node] = field(default_factory=list)
     captured: list[Tensor] = field(default_factory=list)
+    captured_slots: range = range(0)
     grads_found: list[tuple[int, bool]] = field(default_factory=list)
     """Each slot whose `grad` was read, and whether there was one."""
     written: dict[int, Node] = field(default_factory=dict)
@@ -58,6 +59,11 @@ class Effects:
     results: list[Any] = field(default_factory=list)
     """The leaves of the result: handles and plain values."""
     structure: Structure = None
+
+    def handles(self) -> list[Handle]:
+        """Return the tensors that the call returns or leaves in a `grad`."""
+        left = [*self.results, *[handle for _, handle in self.grads_set]]
+        return [handle for handle in left if type(handle) is Handle]
 
 
 def _home(arguments: Arguments, environment: Environment) -> Backend:
@@ -107,27 +113,34 @@ class Recording:
         self._tensors = [stand_in(value, self.home) for value in arguments.inputs]
         self.recorder = Recorder([*self._tensors, *self.environment.tensors.values()])
 
-    def run(self, accept: Callable[[], bool]) -> None:
-        """Make the call, and then call `accept`.
+    def run(self, accept: Callable[[Recording], None]) -> None:
+        """Make the call and then `accept` it. If that raises, a recorded call is undone."""
+        try:
+            if self.refusal is None and not self._record():
+                try:
+                    accept(self)
+                except BaseException:
+                    self.recorder.undo()
+                    raise
+                self._hand_back()
+                return
+            self.recorder.undo()
+        finally:
+            self._unmark()
+        self.result = self._function(*self.arguments.args, **self.arguments.kwargs)
+        accept(self)
 
-        If that returns false or raises, tensors and arrays are left as they were.
-        """
-        recorder, is_done = self.recorder, False
+    def rehearse(self) -> None:
+        """Record the call, and leave tensors and arrays as they were."""
         try:
             if self.refusal is None:
-                is_done = not self._record()
-            keep = False
-            try:
-                keep = accept()
-            finally:
-                if not (keep and is_done):
-                    recorder.undo()
-            if keep and is_done:
-                self._hand_back()
+                self._record()
         finally:
-            recorder.unmark(found.tensor for found in recorder.found.values())
-        if keep and not is_done:
-            self.result = self._function(*self.arguments.args, **self.arguments.kwargs)
+            self.recorder.undo()
+            self._unmark()
+
+    def _unmark(self) -> None:
+        self.recorder.unmark(found.tensor for found in self.recorder.found.values())
 
     def _record(self) -> bool:
         """Call the function on the stand-ins. Return whether it must be called again without."""
@@ -242,6 +255,7 @@ class _Survey:
         others = grads | set(map(id, arguments))
         self._effects.captured = [f.tensor for key, f in found.items() if key not in others]
         self._existing = [found[id(tensor)] for tensor in arguments + self._effects.captured]
+        self._effects.captured_slots = range(len(arguments), len(self._existing))
         for slot, owner in enumerate(list(self._existing)):
             if owner.grad_read:
                 self._effects.grads_found.append((slot, owner.grad is not None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
         return op.composite(*operands, **params)
     if backend is CPU:
         out = op.evaluate(CPU, *arrays, **params)
-    elif borrowed or not any(isinstance(operand, Tensor) for operand in operands):
+    elif borrowed or PYTHON_SCALARS.issuperset(map(type, operands)):
         return apply(op, *_conform(op, operands, lift=True), **params)
     else:
         with backend.activate():
@@ -70,7 +71,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
         backend = params["target"]
 
     if op.outputs > 1:
-        results = [wrap(array, backend) for array in out]
+        results = list(map(wrap, out, repeat(backend)))
         for reader in mode.readers:
             reader.read(op, operands, params, results)
         return results
@@ -154,7 +155,8 @@ def common_backend(name: str, operands: Sequence[Any]) -> Backend:
     found = weak = None
     for operand in operands:
         if isinstance(operand, Tensor):
-            operand._value()
+            if operand._array is None:
+                operand._value()
             if operand._kind == WEAK:
                 weak = operand._backend
             elif found is None:

@@ -113,13 +113,22 @@ class Handle:
 
     def _rebind(self, value: Handle) -> None:
         """Make this root a handle to `value`'s value. A leaf stays the leaf that it is."""
-        value._touch()
-        self._touch()
+        if value._array is None or current_mode().readers:
+            value._touch()
+            self._touch()
         array, marks, node, old = value._array, value._marks, value._node, self._node
-        self._drop_views()
+        if self._views:
+            self._drop_views()
         self._array, self._marks, self._backend = array, marks, value._backend
         self._version += 1
         if old is None or old.op is not LEAF:
             self._node = node
         elif old.dtype != array.dtype or old.backend is not self._backend:
             self._make_leaf()
+
+    def _replace(self, array: Array) -> None:
+        """Give this root a new value of its shape and dtype, while nothing is being recorded."""
+        if self._views:
+            self._drop_views()
+        self._array, self._marks = array, None
+        self._version += 1

@@ -82,11 +82,14 @@ class switch(ContextDecorator):
     """Change fields of the mode for a block. One instance may be nested or shared by threads."""
 
     def __init__(self, **changes: Any) -> None:
-        self._changes = changes
+        self._changes = [(Mode._fields.index(name), value) for name, value in changes.items()]
 
     def __enter__(self) -> None:
         mode = current_mode()
-        _mode.set(mode._replace(outer=mode, **self._changes))
+        fields = [*mode[:-1], mode]  # as `_replace` would, in a fifth of the time
+        for position, value in self._changes:
+            fields[position] = value
+        _mode.set(tuple.__new__(Mode, fields))
 
     def __exit__(self, *exception: object) -> None:
         _mode.set(current_mode().outer or Mode())
@@ -108,3 +111,10 @@ class no_grad(switch):
 
     def __init__(self) -> None:
         super().__init__(grad=False)
+
+
+GRAD = {False: switch(grad=False), True: switch(grad=True)}
+"""The switches that stop and start the tracking of derivatives, made once for the hot paths."""
+
+RAW = switch(grad=False, raw=True)
+"""The switch inside which ops take and give raw NumPy arrays."""

@@ -89,10 +89,11 @@ def check_single(tensor: Tensor, name: str, error: type[Exception]) -> None:
 
 def check_like(name: str, value: Tensor, model: Tensor) -> None:
     """Raise unless `value` has the shape, dtype and device of `model`."""
-    if value.shape != model.shape:
-        raise ValueError(f"{name}: got shape {value.shape}, expected {model.shape}.")
-    if value.dtype != model.dtype:
-        raise TypeError(f"{name}: got dtype {value.dtype}, expected {model.dtype}. Use .astype().")
+    array, like = value._value(), model._value()
+    if array.shape != like.shape:
+        raise ValueError(f"{name}: got shape {array.shape}, expected {like.shape}.")
+    if array.dtype != like.dtype:
+        raise TypeError(f"{name}: got dtype {array.dtype}, expected {like.dtype}. Use .astype().")
     if value._backend is not model._backend:
         raise mixed_devices(name, value._backend.name, model._backend.name)
 

@@ -123,22 +123,22 @@ class Tensor(Handle):
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        return self._value().shape
+        return (self._value() if self._array is None else self._array).shape
 
     @property
     def dtype(self) -> DType:
         """The NumPy dtype of the elements."""
-        return self._value().dtype
+        return (self._value() if self._array is None else self._array).dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._value().ndim
+        return (self._value() if self._array is None else self._array).ndim
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._value().size
+        return (self._value() if self._array is None else self._array).size
 
     @property
     def nbytes(self) -> int:
@@ -217,6 +217,9 @@ class Tensor(Handle):
             if not isinstance(value, Tensor):
                 value = HOOKS["tensor"](value, self.dtype, self.device)
             protocols.check_like("grad", value, self)
+        self._set_grad(value)
+
+    def _set_grad(self, value: Tensor | None) -> None:
         for reader in current_mode().readers:
             reader.grad_accessed(self, writing=True)
         self._grad = value
@@ -266,7 +269,7 @@ class Tensor(Handle):
 
     def item(self, *index: Any) -> Any:
         """Return the only element, or the one at `index`, as a Python number."""
-        return protocols.escape(self, "item()", copy=False).item(*index)
+        return protocols.escape(self, "item()", False).item(*index)
 
     def __float__(self) -> float:
         protocols.refuse_lost_derivative(self, "float()", ".item()")

@@ -92,8 +92,12 @@ def convert(name: str, data: Any, dtype: Any, backend: Backend | None) -> Tensor
         backend = common_backend(name, inside)
         rows = [convert(name, row, dtype, backend) for row in data]
         return FUNCTIONS["stack"](rows)
-    backend = backend or find_backend(None)
-    result = wrap(backend.from_host(host_array(name, data, dtype)), backend, ARRAY)
+    return constant(host_array(name, data, dtype), backend or find_backend(None))
+
+
+def constant(array: np.ndarray, backend: Backend) -> Tensor:
+    """Return a copy of a NumPy array of a supported dtype as a tensor."""
+    result = wrap(backend.from_host(array), backend, ARRAY)
     for reader in current_mode().readers:
         reader.created(result)
     return result

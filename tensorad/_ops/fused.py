@@ -1,7 +1,7 @@
 """Fused ops: fast paths over composite forms.
 
-The composite is the definition. It runs eagerly on the CPU, the native executor compiles it, it
-gives the higher derivatives, and it is the oracle for the hand-written CUDA kernel.
+The composite is the definition. The native executor compiles it, it gives the higher derivatives,
+and it is the oracle for the two fast paths: a few NumPy calls, and a hand-written CUDA kernel.
 """
 
 from __future__ import annotations
@@ -14,30 +14,32 @@ import numpy as np
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import INDEX
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.mode import current_mode, switch
+from tensorad._core.mode import switch
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op
+from tensorad._core.op import OUTPUT, Op, Spec
 from tensorad._core.tensor import Tensor, wrap
-from tensorad._ops import fused_cuda
-from tensorad._ops.creation import convert, stop_gradient
+from tensorad._ops import fused_cuda, fused_numpy
+from tensorad._ops.creation import stop_gradient
 from tensorad._ops.elementwise import exp, log, relu, sqrt, tanh
+from tensorad._ops.linalg import matmul_op
 from tensorad._ops.pointwise import cast, scale, summed
 from tensorad._ops.reduction import max_op, sum_op
 from tensorad._ops.views import reshaped
 
-_ON_RAW_ARRAYS = switch(raw=True)
 _UNRECORDED = switch(raw=False, grad=False, readers=())
 
 
 class Fused(Op):
-    """An op defined by `composite`, with a CUDA kernel for float32 and float64.
+    """An op defined by `composite`, with fast paths for float32 and float64.
 
     Parameters
     ----------
     composite
-        The definition, in ops and operators that run on tensors and raw arrays alike.
+        The definition, in ops and operators on tensors.
     infer
         The shape and dtype rule.
+    numpy
+        `numpy(*operands, **params)` returns the result for NumPy arrays.
     cuda
         `cuda(backend, out, *operands, **params)` launches the kernel on C-ordered operands.
     """
@@ -47,29 +49,25 @@ class Fused(Op):
         name: str,
         composite: Callable[..., Any],
         infer: Callable[..., Any],
+        numpy: Callable[..., Any],
         cuda: Callable[..., None],
         outputs: int = 1,
     ) -> None:
         super().__init__(name)
         self.composite = self._definition = composite
-        self.infer, self._cuda, self.outputs = infer, cuda, outputs
-
-    def _has_kernel(self, backend: Backend, operands: Sequence[Array]) -> bool:
-        return backend is not CPU and operands[0].dtype in (np.float32, np.float64)
+        self.infer, self._numpy, self._cuda, self.outputs = infer, numpy, cuda, outputs
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
-        if self._has_kernel(backend, operands):
+        if operands[0].dtype.itemsize > 2:
+            if backend is CPU:
+                return self._numpy(*operands, **params)
             return super().evaluate(backend, *operands, **params)
-        if operands[0].size < backend.small:
-            with _ON_RAW_ARRAYS, np.errstate(all="ignore"):
-                result = self._definition(*operands, **params)
-            return np.asarray(result) if self.outputs == 1 else [np.asarray(r) for r in result]
-        with _UNRECORDED, np.errstate(all="ignore"):  # tensors take temporaries from the pool
+        with _UNRECORDED:
             result = self._definition(*[wrap(array, backend) for array in operands], **params)
         return result._value() if self.outputs == 1 else [r._value() for r in result]
 
     def compute(self, backend: Backend, out: Any, *operands: Array, **params: Any) -> None:
-        if self._has_kernel(backend, operands):
+        if backend is not CPU and operands[0].dtype.itemsize > 2:
             self._cuda(backend, out, *map(backend.contiguous, operands), **params)
             return
         result = self.evaluate(backend, *operands, **params)
@@ -80,28 +78,25 @@ class Fused(Op):
 # Softmax cross-entropy of each row of `logits`, against labels that are known to be in range.
 
 
-def _is_label(logits: Any, labels: Any) -> Any:
+def _is_label(logits: Tensor, labels: Tensor) -> Any:
     rows, count = logits.shape
-    classes: Any = np.arange(count, dtype=INDEX)
-    if isinstance(logits, Tensor):
-        classes = convert("cross_entropy", classes, None, logits._backend)
-    return reshaped(labels, (rows, 1)) == classes
+    return reshaped(labels, (rows, 1)) == np.arange(count, dtype=INDEX)
 
 
-def _shifted(logits: Any) -> Any:
+def _shifted(logits: Tensor) -> Any:
     """Return the logits less their row's largest, which changes no softmax and overflows no exp."""
     largest = max_op(logits, axes=(1,), keepdims=True)
-    return logits - (largest if current_mode().raw else stop_gradient(largest))
+    return logits - stop_gradient(largest)
 
 
-def _cross_entropy(logits: Any, labels: Any) -> Any:
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Any:
     shifted = _shifted(logits)
     total = sum_op(exp(shifted), axes=(1,), keepdims=True)
     chosen = sum_op(scale(_is_label(logits, labels), shifted), axes=(1,), keepdims=True)
     return reshaped(log(total) - chosen, labels.shape)
 
 
-def _cross_entropy_adjoint(logits: Any, labels: Any, g: Any) -> Any:
+def _cross_entropy_adjoint(logits: Tensor, labels: Tensor, g: Tensor) -> Any:
     weights = exp(_shifted(logits))
     softmax = weights / sum_op(weights, axes=(1,), keepdims=True)
     return scale(reshaped(g, (len(g), 1)), softmax - _is_label(logits, labels))
@@ -121,12 +116,14 @@ cross_entropy = _CrossEntropy(
     "cross_entropy",
     _cross_entropy,
     lambda logits, labels: (labels.shape, logits.dtype),
+    fused_numpy.cross_entropy,
     fused_cuda.cross_entropy,
 )
 cross_entropy_adjoint = Fused(
     "cross_entropy_adjoint",
     _cross_entropy_adjoint,
     lambda logits, labels, g: (logits.shape, logits.dtype),
+    fused_numpy.cross_entropy_adjoint,
     fused_cuda.cross_entropy_adjoint,
 )
 
@@ -134,11 +131,11 @@ cross_entropy_adjoint = Fused(
 # A bias added to each row of a matrix, and then an activation, "relu" or "tanh".
 
 
-def _bias_activation(x: Any, bias: Any, activation: str) -> Any:
+def _bias_activation(x: Tensor, bias: Tensor, activation: str) -> Any:
     return relu(x + bias) if activation == "relu" else tanh(x + bias)
 
 
-def _bias_activation_adjoint(g: Any, out: Any, activation: str) -> Any:
+def _bias_activation_adjoint(g: Tensor, out: Tensor, activation: str) -> Any:
     part = scale(g, out > 0 if activation == "relu" else 1 - out * out)
     return part, summed(part, (0,), keepdims=False)
 
@@ -157,15 +154,54 @@ bias_activation = _BiasActivation(
     "bias_activation",
     _bias_activation,
     lambda x, bias, activation: (x.shape, x.dtype),
+    fused_numpy.bias_activation,
     fused_cuda.bias_activation,
 )
 bias_activation_adjoint = Fused(
     "bias_activation_adjoint",
     _bias_activation_adjoint,
     lambda g, out, activation: ((g.shape, g.dtype), (g.shape[1:], g.dtype)),
+    fused_numpy.bias_activation_adjoint,
     fused_cuda.bias_activation_adjoint,
     outputs=2,
 )
+
+
+class _Dense(Op):
+    """`x @ weight.T + bias` for a matrix `x`, and then "relu", "tanh" or no activation.
+
+    It only spares eager mode on the CPU a node for each layer. Elsewhere its composite runs.
+    """
+
+    differentiable = True
+
+    def infer(self, x: Array, weight: Array, bias: Array, activation: str | None) -> Spec:
+        return matmul_op.infer(x, weight, transposed=True)
+
+    def composite(self, x: Tensor, weight: Tensor, bias: Tensor, activation: str | None) -> Tensor:
+        product = matmul_op(x, weight, transposed=True)
+        return (
+            bias_activation(product, bias, activation=activation) if activation else product + bias
+        )
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        x, weight, bias = operands
+        out = matmul_op.evaluate(CPU, x, weight, transposed=True)
+        return fused_numpy.bias_activation(out, bias, params["activation"], out)
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return (*matmul_op.saves(tracked), OUTPUT)
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        if node.params["activation"]:
+            g, d_bias = bias_activation_adjoint(g, saved[OUTPUT], **node.params)
+        else:
+            d_bias = inputs[2] and sum_op(g, axes=(0,), keepdims=False)
+        d_x = inputs[0] and matmul_op(g, saved[1], transposed=False)
+        return [d_x, inputs[1] and matmul_op(g.mT, saved[0], transposed=False), d_bias]
+
+
+dense = _Dense("dense")
 
 
 # One Adam step. `step` (counting this one) and `rate` are 0-d float64 arrays, so that they live
@@ -173,12 +209,12 @@ bias_activation_adjoint = Fused(
 
 
 def _adam(
-    param: Any,
-    grad: Any,
-    mean: Any,
-    square: Any,
-    step: Any,
-    rate: Any,
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    step: Tensor,
+    rate: Tensor,
     *,
     beta1: float,
     beta2: float,
@@ -198,6 +234,7 @@ adam = Fused(
     "adam",
     _adam,
     lambda param, *rest, **options: ((param.shape, param.dtype),) * 3,
+    fused_numpy.adam,
     fused_cuda.adam,
     outputs=3,
 )

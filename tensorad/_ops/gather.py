@@ -28,14 +28,27 @@ def _check_index(xp: Any, index: Array, lowest: Any, size: Any, out: Array, comp
     xp.remainder(index, size, out=out)
 
 
-checked_index = Elementwise(
-    "checked_index",  # the index x counted from the front; raises unless y <= x < z
+class _CheckedIndex(Elementwise):
+    """The int64 index x counted from the front. It raises unless y <= x < z."""
+
+    is_guard = True
+    c_fails = "({x} < {y}) | ({x} >= {z})"
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        index, _, size = operands
+        # Read as unsigned, a negative index is huge, so one pass shows the usual case.
+        is_plain = backend is CPU and index.flags.c_contiguous
+        if is_plain and np.maximum.reduce(index.view(np.uint64), None, initial=0) < size:
+            return index
+        return super().evaluate(backend, *operands, **params)
+
+
+checked_index = _CheckedIndex(
+    "checked_index",
     {"i": "{x} < 0 ? {x} + {z} : {x}"},
     function=_check_index,
     like=lambda *dtypes: [INDEX] * 4,
 )
-checked_index.is_guard = True
-checked_index.c_fails = "({x} < {y}) | ({x} >= {z})"
 
 
 def index_shape(indices: Sequence[Any]) -> Shape:

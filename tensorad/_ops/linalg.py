@@ -36,18 +36,29 @@ class _Matmul(Op):
     def compute(self, backend: Backend, out: Array, a: Array, b: Array, transposed: bool) -> None:
         backend.xp.matmul(a, b.swapaxes(-1, -2) if transposed else b, out=out)
 
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        a, b = operands
+        if a.ndim == b.ndim == 2:
+            b = b.T if params["transposed"] else b
+            if len(a) * b.shape[1] < backend.small:
+                # `dot` is quicker, but skips a zero scalar factor even where that gives NaN.
+                return a.dot(b) if a.size > 1 < b.size else a @ b
+        return super().evaluate(backend, *operands, **params)
+
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return [1 - position for position in (0, 1) if tracked[position] is not None]
+        return (0,) if tracked[0] is None else (1,) if tracked[1] is None else (0, 1)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         transposed = node.params["transposed"]
         parts: list[Any] = [None, None]
         if inputs[0] is not None:
-            parts[0] = fit(self(g, saved[1], transposed=not transposed), inputs[0])
+            parts[0] = self(g, saved[1], transposed=not transposed)
         if inputs[1] is not None:
             left, right = (g, saved[0]) if transposed else (saved[0], g)
-            parts[1] = fit(self(left.mT, right, transposed=False), inputs[1])
-        return parts
+            parts[1] = self(left.mT, right, transposed=False)
+        if len(node.shape) == 2:
+            return parts
+        return [source and fit(part, source) for source, part in zip(inputs, parts)]
 
 
 matmul_op = _Matmul("matmul")

@@ -72,7 +72,7 @@ def fit(cotangent: Any, source: Node) -> Any:
         cotangent = summed(cotangent, (*range(extra), *inner), keepdims=bool(inner))
         if cotangent.shape != source.shape:
             cotangent = OPS["view"](cotangent, layout=contiguous(source.shape))
-    return cast(cotangent, source.dtype)
+    return cotangent if cotangent.dtype == source.dtype else cast(cotangent, source.dtype)
 
 
 def cast(value: Any, dtype: DType) -> Any:
@@ -270,13 +270,14 @@ class _Scale(Elementwise):
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         x, y = operands
         out = OPS["multiply"].evaluate(backend, x, y)
-        _mend_zero_products(backend.xp, x, y, out)
+        mend_zero_products(backend.xp, x, y, out)
         return out
 
 
-def _mend_zero_products(xp: Any, x: Any, y: Any, out: Array) -> None:
+def mend_zero_products(xp: Any, x: Any, y: Any, out: Array) -> None:
+    """Turn `out`, which holds `x * y`, into `scale(x, y)`."""
     if xp is np:  # look for a NaN first, which on a GPU would cost a synchronisation
-        probe = np.vdot(out, out) if out.size < 4096 else out.min()
+        probe = np.vdot(out, out) if out.size <= 8192 else out.min()
         if probe == probe:
             return
     xp.copyto(out, 0, where=xp.isnan(out) & ((x == 0) | (y == 0)))
@@ -284,7 +285,7 @@ def _mend_zero_products(xp: Any, x: Any, y: Any, out: Array) -> None:
 
 def _scale(xp: Any, x: Any, y: Any, out: Array) -> None:
     xp.multiply(x, y, out=out)
-    _mend_zero_products(xp, x, y, out)
+    mend_zero_products(xp, x, y, out)
 
 
 scale = _Scale("scale", "ta_scale{f}({x}, {y})", ["y", "x"], _scale, like=np.multiply)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,16 @@ from tensorad._ops.views import permuted, reshaped, view
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
-def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+@lru_cache(maxsize=1024)
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     """Return what is left of `shape` when `axes` are reduced."""
     if keepdims:
         return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
-def spread(shape: Shape, axes: Sequence[int]) -> Layout:
+@lru_cache(maxsize=1024)
+def spread(shape: Shape, axes: Shape) -> Layout:
     """Return the layout that repeats a reduction's result along the reduced axes of `shape`."""
     return contiguous(reduced_shape(shape, axes, True)).broadcast(shape)
 
@@ -69,6 +72,33 @@ class _Sum(Reduction):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [view(g, layout=spread(inputs[0].shape, node.params["axes"]))]
+
+
+class _Mean(Op):
+    """The sum over `axes`, divided by `count`. As one op it halves the cost of most losses."""
+
+    differentiable = True
+
+    def infer(self, x: Array, axes: Shape, keepdims: bool, count: int) -> Spec:
+        return sum_op.infer(x, axes, keepdims)
+
+    def compute(self, backend: Backend, out: Array, x: Array, count: int, **how: Any) -> None:
+        sum_op.compute(backend, out, x, **how)
+        backend.xp.divide(out, count, out=out)
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        (x,) = operands
+        if x.size < backend.small:
+            total = np.add.reduce(x, params["axes"], keepdims=params["keepdims"])
+            return np.asarray(total / params["count"])
+        return super().evaluate(backend, x, **params)
+
+    def composite(self, x: Tensor, count: int, **how: Any) -> Tensor:
+        return sum_op(x, **how) / count
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        share = g * (1 / builtins.max(node.params["count"], 1))
+        return [view(share, layout=spread(inputs[0].shape, node.params["axes"]))]
 
 
 class _Extreme(Reduction):
@@ -116,6 +146,7 @@ class ArgExtreme(Op):
 
 
 sum_op = _Sum("sum", np.add)
+mean_op = _Mean("mean")
 prod_op = _Product("prod", np.multiply)
 max_op = _Extreme("max", np.maximum)
 min_op = _Extreme("min", np.minimum)
@@ -250,7 +281,10 @@ def mean(
     tensor(3.)
     """
     x, count, dtype = _for_statistics("mean", x, axis, dtype)
-    return cast(sum(x, axis, keepdims=keepdims) / count, dtype)
+    if x.dtype.kind not in "fc":
+        return cast(sum(x, axis, keepdims=keepdims) / count, dtype)
+    axes = _sorted_axes("mean", x, axis)
+    return cast(apply(mean_op, x, axes=axes, keepdims=bool(keepdims), count=count), dtype)
 
 
 @numpy_function

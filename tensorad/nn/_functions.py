@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import INDEX
 from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.tensor import Tensor
@@ -13,6 +14,7 @@ from tensorad._ops.creation import as_tensor
 from tensorad._ops.gather import checked_index
 from tensorad._ops.linalg import times_matrix
 from tensorad._ops.pointwise import cast
+from tensorad._ops.reduction import mean_op
 from tensorad._ops.views import permuted, reshaped
 
 _BAD_LABEL = (
@@ -55,41 +57,52 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     >>> F.linear([[1.0, 2.0]], ta.tensor([[3.0, 4.0]]), ta.tensor([0.5]))
     tensor([[11.5]])
     """
+    return activated_linear(input, weight, bias, None)
+
+
+def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None) -> Tensor:
+    """Return `linear` and then "relu", "tanh" or no activation, in as few ops as can be."""
     weight = as_tensor("linear", weight, input)
     x = as_tensor("linear", input, weight)
-    bias = None if bias is None else as_tensor("linear", bias, weight)
-    common_backend("linear", (x, weight, bias))
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+    rows, matrix = x._value(), weight._value()
+    if x._backend is not weight._backend:
+        common_backend("linear", (x, weight))
+    if matrix.ndim != 2 or rows.shape[-1:] != matrix.shape[1:]:
         raise ValueError(
             f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}. "
             "The weight is (out_features, in_features), and the input ends in in_features."
         )
-    if x.dtype.kind == "c" or weight.dtype.kind != "f":
-        raise TypeError(f"linear: got {x.dtype} input and {weight.dtype} weight, expected floats.")
-    product = times_matrix(cast(x, weight.dtype), weight, transposed=True)
-    return product if bias is None else product + cast(bias, weight.dtype)
-
-
-def activated_linear(input: Any, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """Return "relu" or "tanh" of `linear`, with the bias and the activation as one op."""
-    product = linear(input, weight)
-    if bias.shape != weight.shape[:1]:
-        return getattr(elementwise, activation)(product + cast(bias, weight.dtype))
-    rows = reshaped(product, (prod(product.shape[:-1]), *bias.shape))
-    result = apply(fused.bias_activation, rows, cast(bias, weight.dtype), activation=activation)
-    return reshaped(result, product.shape)
+    dtype = matrix.dtype
+    if dtype.kind != "f" or rows.dtype.kind == "c":
+        raise TypeError(f"linear: got {x.dtype} input and {dtype} weight, expected floats.")
+    if rows.dtype != dtype:
+        x = cast(x, dtype)
+    if bias is not None:
+        bias = cast(as_tensor("linear", bias, weight), dtype)
+    if bias is None or bias.shape != matrix.shape[:1] or dtype.itemsize == 2:
+        result = times_matrix(x, weight, transposed=True)
+        result = result if bias is None else result + bias
+        return getattr(elementwise, activation)(result) if activation else result
+    if rows.ndim != 2:
+        flat = reshaped(x, (prod(rows.shape[:-1]), rows.shape[-1]))
+        result = activated_linear(flat, weight, bias, activation)
+        return reshaped(result, (*rows.shape[:-1], len(matrix)))
+    if x._backend is CPU:
+        return apply(fused.dense, x, weight, bias, activation=activation)
+    return fused.dense.composite(x, weight, bias, activation)
 
 
 def check_loss_options(
     name: str, weight: Any, ignore_index: int, reduction: str, label_smoothing: float
 ) -> None:
     """Raise unless cross-entropy supports these options."""
-    refuse_unsupported(
-        name,
-        weight=(weight, None),
-        ignore_index=(ignore_index, -100),
-        label_smoothing=(label_smoothing, 0.0),
-    )
+    if weight is not None or ignore_index != -100 or label_smoothing:
+        refuse_unsupported(
+            name,
+            weight=(weight, None),
+            ignore_index=(ignore_index, -100),
+            label_smoothing=(label_smoothing, 0.0),
+        )
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'{name}: reduction is {reduction!r}, expected "mean", "sum" or "none".')
 
@@ -147,4 +160,8 @@ def cross_entropy(
     losses = apply(fused.cross_entropy, reshaped(logits, (count, classes)), labels)
     if reduction == "none":
         return reshaped(losses, expected)
-    return losses.sum() if reduction == "sum" else losses.mean()
+    if reduction == "sum":
+        return losses.sum()
+    if losses.dtype.itemsize == 2:  # float16, which `mean` adds up in float32
+        return losses.mean()
+    return apply(mean_op, losses, axes=(0,), keepdims=False, count=count)

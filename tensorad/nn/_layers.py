@@ -172,8 +172,7 @@ class Sequential(Module):
         while layers:
             layer = layers.pop()
             activation = _FUSED_ACTIVATIONS.get(type(layers[-1])) if layers else None
-            can_fuse = activation and type(layer) is Linear and layer.bias is not None
-            if activation and can_fuse and _is_stock(layer) and _is_stock(layers[-1]):
+            if activation and type(layer) is Linear and _is_stock(layer) and _is_stock(layers[-1]):
                 layers.pop()
                 input = _functions.activated_linear(input, layer.weight, layer.bias, activation)
             else:

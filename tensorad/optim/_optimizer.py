@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
+from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64
-from tensorad._core.mode import no_grad, switch
+from tensorad._core.mode import GRAD, RAW, current_mode
 from tensorad._core.node import can_differentiate
 from tensorad._core.protocols import check_like
 from tensorad._core.tensor import Tensor
@@ -14,6 +17,8 @@ from tensorad._ops.creation import convert, zeros
 from tensorad.nn._module import clear_gradients
 
 State = dict[str, Tensor]
+_Work = tuple[Tensor, Tensor, State, Tensor, Mapping[str, Any]]
+"""A parameter, its gradient, its state, its rate and its options."""
 
 
 class ParamGroup(MutableMapping[str, Any]):
@@ -124,35 +129,56 @@ class Optimizer:
         """
         loss = None
         if closure is not None:
-            with switch(grad=True):
+            with GRAD[True]:
                 loss = closure()
-        with no_grad():
-            changes: list[tuple[Tensor, Tensor]] = []
-            for group in self.param_groups:
-                assert isinstance(group, ParamGroup)
-                self._check(group)
-                for param in group["params"]:
-                    if (grad := param.grad) is not None:
-                        changes += self._changes(param, grad, group)
-            for tensor, value in changes:
-                tensor._rebind(value)
+        with GRAD[False]:
+            work = [item for group in self.param_groups for item in self._work(group)]
+            if current_mode().readers or {item[0]._backend for item in work} != {CPU}:
+                for tensor, value in self._changes(work, lambda tensor: tensor):
+                    tensor._rebind(value)
+            else:  # nothing records the rule, so it runs on raw arrays
+                with RAW:
+                    changes = self._changes(work, Tensor._value)
+                for tensor, array in changes:
+                    tensor._replace(np.asarray(array))
         return loss
 
+    def _work(self, group: Any) -> list[_Work]:
+        """Check a group, bring its state to its parameters, and return what is to be updated."""
+        options, work = group._options, []
+        self._check(options)
+        for param in options["params"]:
+            if (grad := param.grad) is None:
+                continue
+            check_like("step: gradient", grad, param)
+            state = self.state.get(param) or {}
+            if not state and (state := self._initial_state(param, options)):
+                self.state[param] = state
+            # `Module.to` may have changed the parameter's dtype or device.
+            dtype, backend = param._array.dtype, param._backend
+            for key, value in state.items():
+                if value._backend is not backend or (key != "step" and value.dtype != dtype):
+                    value.data = value.astype(FLOAT64 if key == "step" else dtype).to(backend.name)
+            rate = group._rate
+            if rate._backend is not backend:
+                rate = rate.to(backend.name)
+                if all(other._backend is backend for other in options["params"]):
+                    group._rate.data = rate
+            work.append((param, grad, state, rate, options))
+        return work
+
     def _changes(
-        self, param: Tensor, grad: Tensor, group: ParamGroup
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Return each tensor that the step changes for `param`, with its new value."""
-        check_like(f"{type(self).__name__}: gradient", grad, param)
-        if param not in self.state or not self.state[param]:
-            self.state[param] = self._initial_state(param, group)
-        state = self.state[param]
-        rate = (
-            group._rate if group._rate._backend is param._backend else group._rate.to(param.device)
-        )
-        value, new = self._update(
-            param, -grad if group["maximize"] else grad, _follow(state, param), rate, group
-        )
-        return [(param, value), *[(state[key], new[key]) for key in new]]
+        self, work: list[_Work], value: Callable[[Tensor], Any]
+    ) -> list[tuple[Tensor, Any]]:
+        """Return each tensor that the step changes, with its new value."""
+        changes = []
+        for param, grad, state, rate, options in work:
+            slope = -value(grad) if options["maximize"] else value(grad)
+            old = dict(zip(state, map(value, state.values())))
+            moved, new = self._update(value(param), slope, old, value(rate), options)
+            changes.append((param, moved))
+            changes += zip(map(state.__getitem__, new), new.values())
+        return changes
 
     def state_dict(self) -> dict[str, Any]:
         """Return a snapshot of the state and the options, in PyTorch's layout."""
@@ -202,21 +228,13 @@ class Optimizer:
         return {}
 
     def _update(
-        self, param: Tensor, grad: Tensor, state: State, rate: Tensor, group: Mapping[str, Any]
-    ) -> tuple[Tensor, State]:
-        """Return the new value of `param` and of its state, changing nothing."""
+        self, param: Any, grad: Any, state: dict[str, Any], rate: Any, group: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the new value of `param` and of its state, changing nothing.
+
+        Like a derivative rule, it runs on tensors and on raw arrays alike.
+        """
         raise NotImplementedError(f"{type(self).__name__}: defines no update. Override step().")
-
-
-def _follow(state: State, param: Tensor) -> State:
-    """Return the state on the device of `param`, and in its dtype, which `Module.to` may change."""
-    dtype, backend = param.dtype, param._backend
-    return {
-        key: value
-        if value._backend is backend and (key == "step" or value.dtype == dtype)
-        else value.astype(FLOAT64 if key == "step" else dtype).to(backend.name)
-        for key, value in state.items()
-    }
 
 
 def _load(state: State, saved: Mapping[str, Any], number: int) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorad._core.dispatch import apply
 from tensorad._core.tensor import Tensor
 from tensorad._ops import fused
 from tensorad._ops.creation import zeros, zeros_like
-from tensorad._ops.elementwise import where
+from tensorad._ops.elementwise import select
 from tensorad._ops.pointwise import cast
 from tensorad.nn._functions import refuse_unsupported
 from tensorad.optim._optimizer import Optimizer, State
@@ -74,15 +73,15 @@ class SGD(Optimizer):
         return {"step": zeros((), device=param.device), "momentum_buffer": zeros_like(param)}
 
     def _update(
-        self, param: Tensor, grad: Tensor, state: State, rate: Tensor, group: Mapping[str, Any]
-    ) -> tuple[Tensor, State]:
+        self, param: Any, grad: Any, state: dict[str, Any], rate: Any, group: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         if group["weight_decay"]:
             grad = grad + float(group["weight_decay"]) * param
         new = {}
         if momentum := float(group["momentum"]):
             fresh = grad
             if dampening := float(group["dampening"]):  # PyTorch does not damp the first step
-                fresh = where(state["step"] == 0, grad, (1 - dampening) * grad)
+                fresh = select(state["step"] == 0, grad, (1 - dampening) * grad)
             velocity = momentum * state["momentum_buffer"] + fresh
             new = {"step": state["step"] + 1, "momentum_buffer": velocity}
             grad = grad + momentum * velocity if group["nesterov"] else velocity
@@ -136,14 +135,12 @@ class Adam(Optimizer):
         super().__init__(params, defaults)
 
     def _check(self, group: Mapping[str, Any]) -> None:
-        refuse_unsupported(
-            "Adam",
-            amsgrad=(group["amsgrad"], False),
-            decoupled_weight_decay=(group["decoupled_weight_decay"], False),
-        )
+        for option in ("amsgrad", "decoupled_weight_decay"):
+            if group[option]:
+                refuse_unsupported("Adam", **{option: (True, False)})
         _check_not_negative("Adam", group, "eps", "weight_decay")
         betas = group["betas"]
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        if len(betas) != 2 or not (0 <= betas[0] < 1 and 0 <= betas[1] < 1):
             raise ValueError(f"Adam: betas is {betas}, expected two numbers from 0 up to 1.")
 
     def _initial_state(self, param: Tensor, group: Mapping[str, Any]) -> State:
@@ -151,11 +148,10 @@ class Adam(Optimizer):
         return {"step": step, "exp_avg": zeros_like(param), "exp_avg_sq": zeros_like(param)}
 
     def _update(
-        self, param: Tensor, grad: Tensor, state: State, rate: Tensor, group: Mapping[str, Any]
-    ) -> tuple[Tensor, State]:
+        self, param: Any, grad: Any, state: dict[str, Any], rate: Any, group: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         step = state["step"] + 1
-        value, mean, square = apply(
-            fused.adam,
+        value, mean, square = fused.adam(
             *(param, grad, state["exp_avg"], state["exp_avg_sq"], step, rate),
             beta1=float(group["betas"][0]),
             beta2=float(group["betas"][1]),

@@ -1,12 +1,11 @@
 """Fixtures for the compiler's tests."""
 
-import os
-
 import pytest
 
 from tensorad._compiler import function, passes, toolchain
 from tensorad._compiler.errors import ToolchainError
 from tensorad._compiler.tape import validate
+from tests.tools import missing
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def c_compiler():
     try:
         return toolchain.find_compiler()
     except ToolchainError as fault:
-        (pytest.fail if os.environ.get("TENSORAD_REQUIRE_TOOLS") else pytest.skip)(str(fault))
+        missing(str(fault))
 
 
 @pytest.fixture(params=["native", "replay"])

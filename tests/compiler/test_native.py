@@ -11,6 +11,7 @@ import pytest
 import tensorad as ta
 from tensorad._compiler import emit
 from tests.compiler.support import assert_all_close, batches, counts, replayed, state_of, trainer
+from tests.tools import missing
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -22,7 +23,7 @@ def each_compiler(request, monkeypatch):
     if flags and os.uname().machine != "x86_64":
         pytest.skip("the flag is for x86")
     if not shutil.which(name):
-        (pytest.fail if os.environ.get("TENSORAD_REQUIRE_TOOLS") else pytest.skip)(f"no {name}")
+        missing(f"needs {name}")
     monkeypatch.setenv("CC", request.param)
 
 

@@ -12,6 +12,7 @@ import pytest
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad import nn, optim
+from tensorad._compiler import toolchain
 from tests.compiler.support import assert_all_close, batches, counts, state_of, trainer
 
 
@@ -137,6 +138,18 @@ def test_bad_input_raises_the_eager_error_and_changes_nothing(spoil, error, mess
         np.testing.assert_array_equal(now, then)
     step(x, y)
     assert counts(step) == (1, 2, 0)
+
+
+def test_tensors_are_left_as_they_were_if_the_build_is_interrupted(monkeypatch):
+    def interrupt(units):
+        raise KeyboardInterrupt
+
+    model, opt, step = trainer()
+    before = state_of(model, opt)
+    monkeypatch.setattr(toolchain, "load", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ta.compile(step)(*batches(1)[0])
+    assert_all_close(state_of(model, opt), before)
 
 
 def test_backward_errors_are_the_eager_ones():

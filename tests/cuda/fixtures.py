@@ -8,7 +8,7 @@ import tensorad as ta
 from tensorad._backend import cuda
 from tests.cuda import emulator, standin
 from tests.cuda.standin.runtime import machine
-from tests.cuda.tools import missing
+from tests.tools import missing
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tensorad._backend.cuda_arrays import CuPyBackend
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Backend
 from tensorad._ops import fused
-from tests.cuda.tools import installed_cupy
+from tests.tools import installed_cupy
 
 FLOAT32 = np.dtype(np.float32)
 MIB = 1 << 20

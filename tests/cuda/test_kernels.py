@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tensorad as ta
 from tensorad._backend import cuda
 from tensorad._backend.cpu import CPU
 from tensorad._ops import fused, fused_cuda
@@ -59,11 +60,16 @@ def test_grids_stay_within_cudas_limits_for_any_size(shape):
 
 
 def agrees_with_the_composite(backend, op, *operands, **params):
-    """Check the kernel against its definition, and return its results."""
+    """Check the kernel and the NumPy form against the definition. Return the kernel's results."""
     results = run(backend, op, operands, params)
-    expected = op.evaluate(CPU, *operands, **params)
-    for result, value in zip(results, expected if op.outputs > 1 else [expected], strict=True):
-        assert_close(result, value)
+    with ta.device("cpu"), np.errstate(all="ignore"):
+        defined = op.composite(*map(ta.tensor, operands), **params)
+        by_numpy = op.evaluate(CPU, *operands, **params)
+    if op.outputs == 1:
+        defined, by_numpy = [defined], [by_numpy]
+    for result, other, value in zip(results, by_numpy, defined, strict=True):
+        assert_close(result, value.numpy())
+        assert_close(other, value.numpy())
     return results
 
 

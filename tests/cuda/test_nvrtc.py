@@ -9,7 +9,7 @@ import pytest
 
 from tensorad._backend.cuda_launch import MAX_THREADS, REALS, hand_written
 from tests.cuda.emulator import kernel_names
-from tests.cuda.tools import installed_cupy, missing
+from tests.tools import installed_cupy, missing
 
 pytestmark = pytest.mark.nvrtc
 

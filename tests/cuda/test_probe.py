@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tensorad as ta
-from tests.cuda import tools
+from tests import tools
 from tests.cuda.standin.runtime import CUDARuntimeError
 
 emulated = pytest.mark.emulated

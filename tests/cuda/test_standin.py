@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from tensorad._core.op import OPS
 from tests.cuda import standin
 from tests.cuda.standin.ufuncs import UFUNCS
-from tests.cuda.tools import installed_cupy
+from tests.tools import installed_cupy
 
 emulated = pytest.mark.emulated
 

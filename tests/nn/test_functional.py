@@ -5,6 +5,7 @@ import pytest
 
 import tensorad as ta
 import tensorad.nn.functional as F
+from tests.tools import installed_torch
 
 RNG = np.random.default_rng(0)
 LOGITS, LABELS = RNG.normal(size=(4, 3)), np.array([2, 0, 1, 2])
@@ -33,7 +34,7 @@ def test_cross_entropy_to_second_order(logits, device):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [(3,), (5, 3), (2, 3, 4), (2, 3, 1, 2), (6000, 3)])
 def test_cross_entropy_is_pytorchs(shape, reduction):
-    torch, rng = pytest.importorskip("torch"), np.random.default_rng(1)
+    torch, rng = installed_torch(), np.random.default_rng(1)
     logits = rng.normal(size=shape)
     labels = rng.integers(0, 3, (shape[0], *shape[2:]) if len(shape) > 1 else ())
     ours, theirs = ta.tensor(logits, requires_grad=True), torch.tensor(logits, requires_grad=True)

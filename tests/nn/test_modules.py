@@ -8,6 +8,7 @@ import pytest
 
 import tensorad as ta
 from tensorad import nn
+from tests.tools import installed_torch
 
 X = np.random.default_rng(0).normal(size=(5, 3))
 
@@ -66,7 +67,7 @@ def test_sequential_as_a_list():
 
 
 def test_network_is_pytorchs_with_a_loss_made_of_its_input_gradient():
-    torch = pytest.importorskip("torch")
+    torch = installed_torch()
     theirs, ours = network(torch.nn, dtype=torch.float64), network(dtype=ta.float64)
     ours.load_state_dict({name: value.numpy() for name, value in theirs.state_dict().items()})
     assert list(ours.state_dict()) == list(theirs.state_dict()) and repr(ours) == repr(theirs)

@@ -405,6 +405,8 @@ TRAINING = [
            lambda x, w, b: np.maximum(x @ w.T + b, 0), AFFINE, FLOATS),
     Record("linear and tanh", lambda *a: activated_linear(*a, "tanh"),
            lambda x, w, b: np.tanh(x @ w.T + b), AFFINE, FLOATS),
+    Record("bias_activation", lambda x, b: fused.bias_activation(x, b, activation="tanh"),
+           lambda x, b: np.tanh(x + b), [[(3, 4), (4,)], [(0, 2), (2,)]], FLOATS),
     Record("cross_entropy", lambda x: F.cross_entropy(x, LABELS, reduction="none"),
            _cross_entropy, [[(3, 4)], [(3, 9)], [(3, 3)]], FLOATS),
     Record("adam", _fused_adam, _adam, [[(2, 3)] * 4, [()] * 4, [(0,)] * 4], FLOATS[:2], (0.6, 2)),

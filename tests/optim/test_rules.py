@@ -6,6 +6,7 @@ import pytest
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad import nn, optim
+from tests.tools import installed_torch
 
 START = np.array([1.0, -2.0, 0.5])
 OPTIONS = [
@@ -54,7 +55,7 @@ def test_adam(device):
     ids=["float64", "float32", "0-d", "large"],
 )
 def test_steps_are_pytorchs_across_a_change_of_rate_and_a_handover(name, options, start):
-    torch = pytest.importorskip("torch")
+    torch = installed_torch()
     w, theirs = ta.tensor(start, requires_grad=True), torch.tensor(start, requires_grad=True)
     ours = getattr(optim, name)([w], lr=0.002, **options)
     peer = getattr(torch.optim, name)([theirs], lr=0.002, **options)

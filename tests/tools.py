@@ -1,4 +1,4 @@
-"""What the `nvrtc` and `emulated` tests do on a machine that lacks their tools."""
+"""What a test does on a machine that lacks its tools."""
 
 import os
 
@@ -19,3 +19,12 @@ def installed_cupy():
     except ImportError:
         missing('needs CuPy: pip install ".[nvrtc]"')
     return cupy
+
+
+def installed_torch():
+    """Return PyTorch, the oracle for the layers and optimizers."""
+    try:
+        import torch
+    except ImportError:
+        missing("needs PyTorch: pip install torch")
+    return torch

@@ -1,4 +1,4 @@
-"""Fixtures that every test shares."""
+"""Fixtures that every test and every docstring example shares."""
 
 import os
 
