@@ -8,13 +8,13 @@ run: $(VENV)/examples.installed
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/train_step.py $(ARGS)
