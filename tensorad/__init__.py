@@ -6,7 +6,7 @@ import numpy as _np
 
 import tensorad._autodiff.backward
 import tensorad._ops.indexing
-from tensorad import cuda, data, memory, nn, optim, random
+from tensorad import _linalg, _routines, cuda, data, fft, linalg, memory, nn, optim, random, special
 from tensorad._autodiff.transforms import grad, value_and_grad
 from tensorad._backend.device import Device, current_device, device, set_default_device
 from tensorad._backend.errors import DeviceError
@@ -14,16 +14,18 @@ from tensorad._compiler.entry import compile
 from tensorad._compiler.errors import CompileWarning
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
+from tensorad._linalg import *
 from tensorad._ops import creation as _creation
 from tensorad._ops import elementwise as _elementwise
-from tensorad._ops import linalg as _linalg
+from tensorad._ops import matmul as _matmul
 from tensorad._ops import reduction as _reduction
 from tensorad._ops import shape as _shape
 from tensorad._ops.creation import *
 from tensorad._ops.elementwise import *
-from tensorad._ops.linalg import *
+from tensorad._ops.matmul import *
 from tensorad._ops.reduction import *
 from tensorad._ops.shape import *
+from tensorad._routines import *
 
 del tensorad  # the name that the two imports for their hooks left behind
 
@@ -37,14 +39,50 @@ float16, float32, float64 = _np.float16, _np.float32, _np.float64
 complex64, complex128 = _np.complex64, _np.complex128
 
 __all__ = [
-    "CompileWarning", "Device", "DeviceError", "Tensor", "bool", "compile", "complex64",
-    "complex128", "cuda", "current_device", "data", "device", "e", "float16", "float32", "float64",
-    "grad", "inf", "int8", "int16", "int32", "int64", "memory", "nan", "newaxis", "nn", "no_grad",
-    "optim", "pi", "random", "set_default_device", "uint8", "uint16", "uint32", "uint64",
+    "CompileWarning",
+    "Device",
+    "DeviceError",
+    "Tensor",
+    "bool",
+    "compile",
+    "complex64",
+    "complex128",
+    "cuda",
+    "current_device",
+    "data",
+    "device",
+    "e",
+    "fft",
+    "float16",
+    "float32",
+    "float64",
+    "grad",
+    "inf",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "linalg",
+    "memory",
+    "nan",
+    "newaxis",
+    "nn",
+    "no_grad",
+    "optim",
+    "pi",
+    "random",
+    "set_default_device",
+    "special",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
     "value_and_grad",
 ]  # fmt: skip
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__
+__all__ += _matmul.__all__
 __all__ += _linalg.__all__
+__all__ += _routines.__all__
 __all__ += _reduction.__all__
 __all__ += _shape.__all__

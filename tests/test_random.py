@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tests.ops.table import assert_matches
+from tests.ops.record import assert_matches
 
 TABLE = np.arange(12.0).reshape(3, 4)
 DRAWS = {

@@ -99,6 +99,9 @@ def _pass(node: Node, pending: dict[Node, Any], only: Container[Node] | None, ra
             if source not in pending:
                 pending[source] = _raw_zeros(source) if raw else zeros_for(source)
             _patch(pending, source, part, raw)
+        elif type(part) is dict:  # for one result of an op with several
+            sums = pending.setdefault(source, {})
+            sums.update({i: OPS["add"](sums[i], g) if i in sums else g for i, g in part.items()})
         elif source in pending:
             pending[source] = OPS["add"](pending[source], part)
         else:
@@ -129,7 +132,10 @@ def _saved_tensors(node: Node) -> dict[int, Any]:
     for position, value in node.saved.items():
         if type(value) not in PYTHON_SCALARS:
             value = wrap(value, node.backend)
-            value._node = node if position == OUTPUT else node.inputs[position]
+            if position >= 0:
+                value._node = node.inputs[position]
+            elif value.dtype.kind in "fc":
+                value._node = node if node.op.outputs == 1 else node.pick(OUTPUT - position, value)
             if node.marks is not None and position in node.marks:
                 value._marks = node.marks[position]
             elif node.marks is not None:  # a copy of the caller's NumPy array

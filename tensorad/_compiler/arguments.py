@@ -128,7 +128,7 @@ def writes_are_shared(
             if id(root) in state or any(at in written for at in kin if at != position):
                 return True
             is_visible = len(kin) > 1 or id(root) in environment.tensors or root._node is not None
-            if position in written and (is_visible or value._view.layout.repeats):
+            if position in written and (is_visible or value._view.read_only):
                 return True
         elif type(value) is _ndarray and position in written:
             others = [

@@ -16,7 +16,7 @@ from tensorad._compiler.schedule import Operand, Step, loop_shape, operand
 from tensorad._core.node import Node
 from tensorad._core.op import OPS
 from tensorad._ops.gather import gather, index_shape
-from tensorad._ops.linalg import matmul_op
+from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import OPERAND_NAMES, Elementwise
 from tensorad._ops.reduction import ArgExtreme, Reduction, spread
 from tensorad._ops.views import Update

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._compiler.recorder import Recorder
-from tensorad._compiler.tape import CONSTANT, INPUT, PICK, Builder, Tape, rewrite
+from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, rewrite
 from tensorad._core.mode import switch
-from tensorad._core.node import Node
+from tensorad._core.node import PICK, Node
 from tensorad._core.op import OPS, Op, Spec
 from tensorad._core.tensor import wrap
 from tensorad._ops.creation import Alias

@@ -11,10 +11,10 @@ import numpy as np
 from tensorad._backend.dtypes import DType
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.errors import users_frame
-from tensorad._compiler.tape import INPUT, PICK, Builder, expect
+from tensorad._compiler.tape import INPUT, Builder, expect
 from tensorad._core.dispatch import promotion_types
 from tensorad._core.mode import Reader
-from tensorad._core.node import Node, can_differentiate
+from tensorad._core.node import PICK, Node, can_differentiate
 from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._ops.views import view

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorad._backend.layout import Layout, Shape, contiguous
-from tensorad._compiler.tape import CONSTANT, INPUT, PICK, Builder, Tape
-from tensorad._core.node import Marker, Node
+from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, is_operation
+from tensorad._core.node import PICK, Node
 from tensorad._ops.pointwise import Elementwise
 from tensorad._ops.reduction import Reduction
 from tensorad._ops.views import view
@@ -81,7 +81,7 @@ def _fuse(tape: Tape, is_native: Callable[[Node], bool]) -> list[Step]:
 
     for position in range(end - 1, -1, -1):
         node = tape.nodes[position]
-        if isinstance(node.op, Marker) or node.op is view:
+        if not is_operation(node) or node.op is view:
             continue
         native, sources = is_native(node), [operand(source).node for source in node.inputs]
         at, by_element = first_reader.get(node, (position, False))

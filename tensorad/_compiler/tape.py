@@ -11,7 +11,7 @@ import numpy as np
 from tensorad._backend.dtypes import DType
 from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.node import Marker, Node
+from tensorad._core.node import PICK, Marker, Node
 from tensorad._core.op import Op
 from tensorad._ops.pointwise import Elementwise, copy
 
@@ -21,8 +21,10 @@ INPUT = Marker("input")
 CONSTANT = Marker("constant")
 """A value fixed when recording. `params["value"]` is a NumPy array, whatever the device."""
 
-PICK = Marker("pick")
-"""Result number `params["index"]` of an op with several."""
+
+def is_operation(node: Node) -> bool:
+    """Whether `node` computes something, and is no input, constant or pick."""
+    return not isinstance(node.op, Marker) and node.op is not PICK
 
 
 class GuardFailed(ValueError):
@@ -49,7 +51,7 @@ class Tape:
     outputs: Sequence[Node]
 
     def __iter__(self) -> Iterator[Node]:
-        return (node for node in self.nodes if not isinstance(node.op, Marker))
+        return (node for node in self.nodes if is_operation(node))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -70,38 +70,32 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
     if "target" in params:  # a transfer: the result is on another device than the operand
         backend = params["target"]
 
-    if op.outputs > 1:
-        results = list(map(wrap, out, repeat(backend)))
-        for reader in mode.readers:
-            reader.read(op, operands, params, results)
-        return results
-    result = wrap(out, backend)
+    results = [wrap(out, backend)] if op.outputs == 1 else list(map(wrap, out, repeat(backend)))
     for reader in mode.readers:
-        reader.read(op, operands, params, (result,))
-    if tracked and op.differentiable:
-        dtype = out.dtype
-        if dtype.kind == "f":
-            inputs = tuple(nodes)
-            result._node = node = Node(op, inputs, params, out.shape, dtype, backend)
-            if positions := op.saves(inputs):
-                _save(node, positions, operands, result, mode)
-        elif dtype.kind == "c":
-            raise NotImplementedError(
-                f"{op.name}: derivatives through complex values are not supported. Work on the "
-                "real and imaginary parts, or call .detach() first."
-            )
-    return result
+        reader.read(op, operands, params, results)
+    if tracked and op.differentiable and (op.outputs > 1 or out.dtype.kind in "fc"):
+        inputs, first = tuple(nodes), results[0]._array
+        node = Node(op, inputs, params, first.shape, first.dtype, backend)
+        if op.outputs == 1:
+            results[0]._node = node
+        else:
+            for index, result in enumerate(results):
+                if result._array.dtype.kind in "fc":
+                    result._node = node.pick(index, result._array)
+        if positions := op.saves(inputs):
+            _save(node, positions, operands, results, mode)
+    return results[0] if op.outputs == 1 else results
 
 
 def _save(
-    node: Node, positions: Sequence[int], operands: Sequence[Any], result: Tensor, mode: Mode
+    node: Node, positions: Sequence[int], operands: Sequence[Any], results: list[Tensor], mode: Mode
 ) -> None:
     """Keep the values that `node`'s pullback needs, safe from any later write."""
     saved = node.saved = {}
     if mode.readers:
         node.marks = {}
     for position in positions:
-        value = result if position == OUTPUT else operands[position]
+        value = results[OUTPUT - position] if position < 0 else operands[position]
         if isinstance(value, Tensor):
             if node.marks is not None:
                 node.marks[position] = value._marks

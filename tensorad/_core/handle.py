@@ -41,6 +41,8 @@ class View(NamedTuple):
     """False if derivatives do not flow into the view: it was taken under `no_grad`."""
     is_data: bool = False
     """True for `.data` and its views, whose writes are never differentiated."""
+    read_only: bool = False
+    """True for what NumPy makes read-only, such as a broadcast or a diagonal, and its views."""
 
 
 class Handle:

@@ -34,6 +34,19 @@ CLOSED = Marker("closed")
 """A node of a finished transform. Nothing differentiable feeds it, so it is a constant."""
 
 
+class _Pick(Op):
+    """Result number `params["index"]` of an op with several."""
+
+    def __init__(self) -> None:
+        self.name = "pick"
+
+    def pullback(self, node: Node, g: Any, inputs: Any, saved: Any) -> list[Any]:
+        return [{node.params["index"]: g}]
+
+
+PICK = _Pick()
+
+
 class Node:
     """One recorded op. It never refers to its result's tensor, so graphs have no cycles.
 
@@ -61,6 +74,10 @@ class Node:
         self.serial = next_serial()
         self.saved: dict[int, Any] | None = None
         self.marks: dict[int, Any] | None = None  # the readers' marks on the saved values
+
+    def pick(self, index: int, array: Any) -> Node:
+        """Return a new node for one of this node's several results, whose value is `array`."""
+        return Node(PICK, (self,), {"index": index}, array.shape, array.dtype, self.backend)
 
     def retire(self, marker: Marker) -> None:
         """Let go of the saved values and of the graph behind this node."""

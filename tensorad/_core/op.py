@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Spec = tuple[Shape, DType]
 
 OUTPUT = -1
-"""The position of the result in `Op.saves` and in the saved values."""
+"""The position of the result in `Op.saves` and in the saved values. Result i is `OUTPUT - i`."""
 
 OPS: dict[str, Op] = {}
 """Every op, by name."""
@@ -87,7 +87,8 @@ class Op:
 
     `inputs` holds the node of each operand whose cotangent is wanted, else None. `saved` holds
     the values that `saves` asked for, by position. A rule is written in ops and operators, so
-    that it runs on tensors and raw arrays alike, and it never branches on values.
+    that it runs on tensors and raw arrays alike, and it never branches on values. With several
+    outputs, `cotangent` is a dict by output number, which lacks those whose cotangent is zero.
     """
 
 

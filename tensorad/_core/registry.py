@@ -25,6 +25,11 @@ def numpy_function(function: F) -> F:
     return function
 
 
+def export(prefix: str, *functions: Callable[..., Any]) -> None:
+    """Register functions that have the names and meanings of those in `numpy.<prefix>`."""
+    FUNCTIONS.update({f"{prefix}.{function.__name__}": function for function in functions})
+
+
 def hook(function: F) -> F:
     """Register a function that the core calls by name."""
     HOOKS[function.__name__] = function

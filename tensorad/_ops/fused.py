@@ -21,7 +21,7 @@ from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops import fused_cuda, fused_numpy
 from tensorad._ops.creation import stop_gradient
 from tensorad._ops.elementwise import exp, log, relu, sqrt, tanh
-from tensorad._ops.linalg import matmul_op
+from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import cast, scale, summed
 from tensorad._ops.reduction import max_op, sum_op
 from tensorad._ops.views import reshaped

@@ -99,8 +99,8 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any) -> None:
     """Give the root of `x` a new value, in which the selected elements are `value`."""
     root, layout = root_of(x), selection.layout
     tracked = current_mode().grad and not (x._view is not None and x._view.is_data)
-    if x._view is not None and x._view.layout.repeats:
-        raise ValueError(f"{name}: a broadcast view is read-only. Write to a .copy() of it.")
+    if x._view is not None and x._view.read_only:
+        raise ValueError(f"{name}: this view is read-only. Write to a .copy() of it.")
     if tracked and root._is_leaf():
         raise RuntimeError(
             f"{name}: this tensor, or its base, is a leaf that requires a gradient. Write to it "

@@ -72,7 +72,11 @@ def fit(cotangent: Any, source: Node) -> Any:
         cotangent = summed(cotangent, (*range(extra), *inner), keepdims=bool(inner))
         if cotangent.shape != source.shape:
             cotangent = OPS["view"](cotangent, layout=contiguous(source.shape))
-    return cotangent if cotangent.dtype == source.dtype else cast(cotangent, source.dtype)
+    if cotangent.dtype == source.dtype:
+        return cotangent
+    if cotangent.dtype.kind == "c" and source.dtype.kind != "c":
+        cotangent = real_part(cotangent)
+    return cast(cotangent, source.dtype)
 
 
 def cast(value: Any, dtype: DType) -> Any:
@@ -289,3 +293,42 @@ def _scale(xp: Any, x: Any, y: Any, out: Array) -> None:
 
 
 scale = _Scale("scale", "ta_scale{f}({x}, {y})", ["y", "x"], _scale, like=np.multiply)
+
+
+class _Linear(Elementwise):
+    """A map of complex numbers that is linear over the reals only, given by its transpose.
+
+    A cotangent g pairs with a tangent t as Re(g t), with no conjugate, as in JAX. So a holomorphic
+    op needs only its ordinary derivative, and a real input takes the real part of what reaches it.
+    """
+
+    def __init__(self, name: str, transpose: Callable[[Any], Any], **options: Any) -> None:
+        super().__init__(name, partials=[1], **options)
+        self._transpose = transpose
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        return [fit(self._transpose(g), inputs[0])]
+
+
+def _to_real(dtype: DType) -> list[DType]:
+    return [dtype, np.finfo(dtype).dtype]
+
+
+# These three take complex operands only.
+real_part = _Linear(
+    "real", lambda g: g, function=lambda xp, x, out: xp.copyto(out, x.real), like=_to_real
+)
+imag_part = _Linear(
+    "imag", lambda g: g * -1j, function=lambda xp, x, out: xp.copyto(out, x.imag), like=_to_real
+)
+conjugated: Op = _Linear("conjugate", lambda g: conjugated(g))
+
+
+def conj_of(x: Any) -> Any:
+    """Return the complex conjugate, or `x` itself if it is real. Rules may call it."""
+    return conjugated(x) if x.dtype.kind == "c" else x
+
+
+def real_of(x: Any) -> Any:
+    """Return the real part, or `x` itself if it is real. Rules may call it."""
+    return real_part(x) if x.dtype.kind == "c" else x

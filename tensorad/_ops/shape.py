@@ -176,7 +176,7 @@ def broadcast_to(x: Any, /, shape: Axes) -> Tensor:
     sizes = as_shape("broadcast_to", shape)
     if min(sizes, default=0) < 0 or broadcast_shapes("broadcast_to", [x.shape, sizes]) != sizes:
         raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {sizes}.")
-    return take_view(x, layout_of(x).broadcast(sizes))
+    return take_view(x, layout_of(x).broadcast(sizes), read_only=True)
 
 
 class _Concatenate(Op):

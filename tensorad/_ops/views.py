@@ -138,24 +138,31 @@ def attach(how: View) -> Tensor:
     return result
 
 
-def take_view(x: Tensor, layout: Layout) -> Tensor:
-    """Return a view handle on the root of `x`, with `layout` counted in that root."""
+def take_view(x: Tensor, layout: Layout, read_only: bool = False) -> Tensor:
+    """Return a view handle on the root of `x`, with `layout` counted in that root.
+
+    The layout may repeat elements only by a stride of 0.
+    """
     if x._kind != ARRAY and not x._array.shape:  # a scalar is immutable, so NumPy views a copy
         x = snapshot(x, ARRAY)
-    return attach(View(root_of(x), layout, is_tracked(x), x._view is not None and x._view.is_data))
+    if (parent := x._view) is None:
+        return attach(View(x, layout, is_tracked(x), False, read_only))
+    read_only = read_only or parent.read_only
+    return attach(View(parent.root, layout, is_tracked(x), parent.is_data, read_only))
 
 
 @hook
 def data_view(x: Tensor) -> Tensor:
     """Implement `Tensor.data`."""
-    return attach(View(root_of(x), layout_of(x), tracked=False, is_data=True))
+    read_only = x._view is not None and x._view.read_only
+    return attach(View(root_of(x), layout_of(x), False, True, read_only))
 
 
 @hook
 def refresh_view(x: Tensor) -> None:
     """Read a view's root again, after the root has moved on."""
     assert x._view is not None
-    root, layout, tracked, _ = x._view
+    root, layout, tracked, *_ = x._view
     fresh = read(root, layout, tracked)
     x._array, x._node, x._marks, x._backend = fresh._array, fresh._node, fresh._marks, root._backend
     root._watch(x)

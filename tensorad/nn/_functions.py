@@ -12,7 +12,7 @@ from tensorad._core.tensor import Tensor
 from tensorad._ops import elementwise, fused
 from tensorad._ops.creation import as_tensor
 from tensorad._ops.gather import checked_index
-from tensorad._ops.linalg import times_matrix
+from tensorad._ops.matmul import times_matrix
 from tensorad._ops.pointwise import cast
 from tensorad._ops.reduction import mean_op
 from tensorad._ops.views import permuted, reshaped

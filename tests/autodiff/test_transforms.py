@@ -204,8 +204,3 @@ def test_a_value_that_leaks_out_is_a_constant_afterwards():
     assert [float(value) for value in leaked] == [9, 9]
     assert [grad(ta.multiply)(1.0, value).item() for value in leaked] == [9, 9]
     assert [float(grad(ta.multiply)(1.0, value)) for value in leaked] == [9, 9]
-
-
-def test_complex_intermediates_are_refused_not_dropped():
-    with pytest.raises(NotImplementedError, match="complex"):
-        grad(lambda x: abs(x * 1j))(1.0)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tests.ops.table import RECORDS, as_tensors, assert_matches, quietly
+from tests.ops.record import as_tensors, assert_matches, quietly
+from tests.ops.table import RECORDS
 
 # A mask's count is not guarded, nor is an integer that NumPy compares without converting it.
 EAGER = {"x[x > 0]", "x < -1"}

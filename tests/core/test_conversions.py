@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tests.ops.table import assert_matches
+from tests.ops.record import assert_matches
 
 LOSSY = {
     "float": float,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tensorad as ta
 from tests.core.strategies import QUICK, SHAPES, keys, view_steps
-from tests.ops.table import assert_matches
+from tests.ops.record import assert_matches
 
 
 def numbered(shape, start=0):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tensorad as ta
 from tests.core.strategies import QUICK, SHAPES, view_steps
 from tests.ops import differences
-from tests.ops.table import assert_matches
+from tests.ops.record import assert_matches
 
 MOVES = {
     "scale": lambda xp, x, y: operator.imul(x, 1.5),

@@ -5,7 +5,7 @@ import pytest
 
 import tensorad as ta
 from tests.ops import differences
-from tests.ops.table import assert_matches
+from tests.ops.record import assert_matches
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]])
 CALLS = {

@@ -17,6 +17,8 @@ def emulated_cuda(monkeypatch):
     if emulator.compiler() is None:
         missing("the CUDA emulator needs Linux and a C++ compiler (g++, clang++ or $CXX)")
     monkeypatch.setitem(sys.modules, "cupy", standin.new_cupy())
+    for name, module in standin.new_cupyx().items():
+        monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(cuda, "_probe", cuda.Probe())
     return machine
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from importlib import import_module
 from types import ModuleType
 
 import numpy as np
@@ -71,6 +72,11 @@ def assert_arguments_exist(function, real_names, where):
 def test_every_name_and_argument_exists_in_the_real_cupy():
     checked = set(compare(standin.new_cupy(), installed_cupy(), "cupy"))
     assert checked >= {"cupy.copyto", "cupy.ndarray.__add__", "cupy.cuda.MemoryPool.malloc"}
+    for name in ("cupyx.scipy.linalg", "cupyx.scipy.special"):
+        import_module(name)
+    assert "cupyx.scipy.special" in set(
+        compare(standin.new_cupyx()["cupyx"], sys.modules["cupyx"], "cupyx")
+    )
 
 
 @pytest.mark.nvrtc

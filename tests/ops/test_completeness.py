@@ -8,8 +8,9 @@ import pytest
 import tensorad as ta
 from tensorad._core.mode import Reader, switch
 from tensorad._core.op import OPS, Op
-from tensorad._ops import creation, elementwise, linalg, reduction, shape
-from tests.ops.table import RECORDS, as_tensors, quietly
+from tensorad._ops import creation, elementwise, matmul, reduction, shape
+from tests.ops.record import as_tensors, quietly
+from tests.ops.table import RECORDS
 
 # Floating results that are constant by definition, or constant wherever they are continuous.
 WITHOUT_DERIVATIVE = {"draw", "share", "stop_gradient"}
@@ -61,7 +62,7 @@ def test_every_floating_op_has_a_derivative(ops_run):
 
 
 def test_every_public_function_has_a_record(monkeypatch):
-    names = [n for m in (creation, elementwise, linalg, reduction, shape) for n in m.__all__]
+    names = [n for m in (creation, elementwise, matmul, reduction, shape) for n in m.__all__]
     assert set(names) <= set(ta.__all__)
     functions, called = {name: getattr(ta, name) for name in names}, set()
     for name, function in functions.items():

@@ -5,7 +5,8 @@ import pytest
 
 import tensorad as ta
 from tests.ops import differences
-from tests.ops.table import FLOATS, RECORDS, as_tensors, quietly
+from tests.ops.record import FLOATS, as_tensors, quietly
+from tests.ops.table import RECORDS
 
 SMOOTH = [record for record in RECORDS if next(record.smooth_samples(), None)]
 smooth_records = pytest.mark.parametrize("record", SMOOTH, ids=lambda record: record.name)

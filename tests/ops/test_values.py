@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.ops.table import RECORDS, as_tensors, assert_matches, quietly
+from tests.ops.record import as_tensors, assert_matches, quietly
+from tests.ops.table import RECORDS
 
 ERRORS = (np.exceptions.AxisError, IndexError, OverflowError, TypeError, ValueError)
 

@@ -8,7 +8,7 @@ If an op fails here, mend the op. Add a name only together with CuPy's restricti
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tests.cuda.standin import arrays, memory, raw, routines, runtime, ufuncs
+from tests.cuda.standin import arrays, fft, linalg, memory, raw, routines, runtime, special, ufuncs
 
 
 def _module(name, *members, **named):
@@ -16,6 +16,19 @@ def _module(name, *members, **named):
     module.__spec__ = ModuleSpec(name, None)
     vars(module).update({member.__name__: member for member in members}, **named)
     return module
+
+
+def _module_of(name, source):
+    return _module(name, **{member: getattr(source, member) for member in source.__all__})
+
+
+def new_cupyx():
+    """Return `cupyx` and its submodules, by name."""
+    functions = _module_of("cupyx.scipy.special", special)
+    solvers = _module("cupyx.scipy.linalg", *linalg.IN_SCIPY)
+    scipy = _module("cupyx.scipy", special=functions, linalg=solvers)
+    modules = _module("cupyx", *linalg.IN_CUPYX, scipy=scipy), scipy, functions, solvers
+    return {module.__name__: module for module in modules}
 
 
 def new_cupy():
@@ -36,13 +49,14 @@ def new_cupy():
             runtime.getDeviceCount,
         ),
     )
-    functions = {name: getattr(routines, name) for name in routines.__all__}
     return _module(
         "cupy",
         arrays.ndarray,
         raw.RawKernel,
         cuda=cuda,
         __version__="14.2.0",
-        **functions,
+        linalg=_module_of("cupy.linalg", linalg),
+        fft=_module_of("cupy.fft", fft),
+        **{name: getattr(routines, name) for name in routines.__all__},
         **ufuncs.UFUNCS,
     )

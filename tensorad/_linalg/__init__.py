@@ -1,0 +1,3 @@
+"""Linear algebra and contractions. `__all__` has the names that stand directly in `ta`."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""`cupyx.scipy.special`."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""Records of linear algebra and contractions."""
+
+RECORDS = []

@@ -1,0 +1,3 @@
+"""Records of NumPy's routines."""
+
+RECORDS = []

@@ -1,0 +1,3 @@
+"""Records of special functions, complex numbers and Fourier transforms."""
+
+RECORDS = []
