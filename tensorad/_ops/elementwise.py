@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.dtypes import BOOL, DType
+from tensorad._backend.layout import contiguous
 from tensorad._core.dispatch import apply
+from tensorad._core.handle import ARRAY
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
-from tensorad._ops.creation import as_tensor, copy_of
-from tensorad._ops.pointwise import Elementwise, Function, elementwise, scale
+from tensorad._ops.creation import as_tensor, copy_of, zeros_like
+from tensorad._ops.pointwise import (
+    Elementwise,
+    Function,
+    conjugated,
+    elementwise,
+    imag_part,
+    real_part,
+    scale,
+)
+from tensorad._ops.views import take_view
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
@@ -22,6 +33,7 @@ __all__ = [
     "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "multiply",
     "negative", "not_equal", "positive", "pow", "power", "reciprocal", "remainder", "right_shift",
     "rint", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+    "angle", "conj", "conjugate", "imag", "real",
 ]  # fmt: skip
 
 # Arithmetic
@@ -74,13 +86,24 @@ logaddexp = elementwise(
     [lambda x, y: 1 / (1 + exp(y - x)), lambda x, y: 1 / (1 + exp(x - y))],
 )
 
-# Circular and hyperbolic functions
+# Circular and hyperbolic functions. A complex inverse takes its derivative from its result, which
+# tells the side of a branch cut that the operand is on.
 
 sin = elementwise("sin", "sin{f}({x})", [lambda x: cos(x)])
 cos: Function = elementwise("cos", "cos{f}({x})", [lambda x: -sin(x)])
 tan = elementwise("tan", "tan{f}({x})", [lambda out: 1 + out * out])
-arcsin = elementwise("arcsin", "asin{f}({x})", [lambda x: 1 / sqrt((1 - x) * (1 + x))])
-arccos = elementwise("arccos", "acos{f}({x})", [lambda x: -1 / sqrt((1 - x) * (1 + x))])
+arcsin = elementwise(
+    "arcsin",
+    "asin{f}({x})",
+    [lambda x: 1 / sqrt((1 - x) * (1 + x))],
+    on_complex=lambda g, x, out: scale(g, 1 / cos(out)),
+)
+arccos = elementwise(
+    "arccos",
+    "acos{f}({x})",
+    [lambda x: -1 / sqrt((1 - x) * (1 + x))],
+    on_complex=lambda g, x, out: scale(g, -1 / sin(out)),
+)
 arctan = elementwise("arctan", "atan{f}({x})", [lambda x: 1 / (1 + x * x)])
 arctan2 = elementwise(
     "arctan2",
@@ -90,8 +113,18 @@ arctan2 = elementwise(
 sinh = elementwise("sinh", "sinh{f}({x})", [lambda x: cosh(x)])
 cosh: Function = elementwise("cosh", "cosh{f}({x})", [lambda x: sinh(x)])
 tanh = elementwise("tanh", "ta_tanh{f}({x})", [lambda out: 1 - out * out])
-arcsinh = elementwise("arcsinh", "asinh{f}({x})", [lambda x: 1 / hypot(x, 1)])
-arccosh = elementwise("arccosh", "acosh{f}({x})", [lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1))])
+arcsinh = elementwise(
+    "arcsinh",
+    "asinh{f}({x})",
+    [lambda x: 1 / hypot(x, 1)],
+    on_complex=lambda g, x, out: scale(g, 1 / cosh(out)),
+)
+arccosh = elementwise(
+    "arccosh",
+    "acosh{f}({x})",
+    [lambda x: 1 / (sqrt(x - 1) * sqrt(x + 1))],
+    on_complex=lambda g, x, out: scale(g, 1 / sinh(out)),
+)
 arctanh = elementwise("arctanh", "atanh{f}({x})", [lambda x: 1 / ((1 - x) * (1 + x))])
 
 # Steps and kinks. The derivative is 0 at the kink of `absolute` and `relu`; ties share equally.
@@ -100,9 +133,17 @@ floor = elementwise("floor", {"f": "floor{f}({x})", "iub": "{x}"}, [0])
 ceil = elementwise("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, [0])
 trunc = elementwise("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, [0])
 rint = elementwise("rint", "rint{f}({x})", [0])
-sign = elementwise("sign", {"fiu": "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}"}, [0])
+sign = elementwise(
+    "sign",
+    {"fiu": "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}"},
+    [0],
+    on_complex=lambda g, x, out: scale(imag_part(scale(g, out)), 1j / x),
+)
 absolute = elementwise(
-    "absolute", {"f": "fabs{f}({x})", "iub": "{x} < 0 ? -{x} : {x}"}, [lambda x: sign(x)]
+    "absolute",
+    {"f": "fabs{f}({x})", "iub": "{x} < 0 ? -{x} : {x}"},
+    [lambda x: sign(x)],
+    on_complex=lambda g, x, out: scale(g, conjugated(sign(x))),
 )
 maximum = elementwise(
     "maximum",
@@ -159,6 +200,55 @@ abs, pow, mod = absolute, power, remainder
 asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
 bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
+
+# Complex numbers
+
+
+def _part(value: Tensor, x: Tensor) -> Tensor:
+    """Return a part of `x` that refuses writes, since they could not reach `x` as NumPy's do."""
+    if not x.shape and x._kind != ARRAY:  # a scalar is immutable anyway
+        return value
+    return take_view(value, contiguous(x.shape), read_only=True)
+
+
+@numpy_function
+def real(x: Any, /) -> Tensor:
+    """Return the real part, or `x` itself if it is real.
+
+    The real part of a complex tensor is read-only, and does not follow later writes to `x`.
+
+    Examples
+    --------
+    >>> ta.grad(lambda t: ta.real((t + 2j) ** 2))(3.0)
+    tensor(6.)
+    """
+    x = as_tensor("real", x)
+    return _part(apply(real_part, x), x) if x.dtype.kind == "c" else x
+
+
+@numpy_function
+def imag(x: Any, /) -> Tensor:
+    """Return the imaginary part, which is read-only and does not follow later writes to `x`."""
+    x = as_tensor("imag", x)
+    return _part(apply(imag_part, x) if x.dtype.kind == "c" else zeros_like(x), x)
+
+
+@numpy_function
+def conjugate(x: Any, /) -> Tensor:
+    """Return the complex conjugate of each element."""
+    return conjugated(x)
+
+
+conj = conjugate
+
+
+@numpy_function
+def angle(z: Any, deg: bool = False) -> Tensor:
+    """Return the argument of each complex number, in radians or with `deg` in degrees."""
+    z = as_tensor("angle", z)
+    result = arctan2(imag_part(z), real_part(z)) if z.dtype.kind == "c" else arctan2(0, z)
+    return result * (180 / np.pi) if deg else result
+
 
 # Selection
 

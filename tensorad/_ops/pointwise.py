@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from cmath import isfinite
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,9 @@ class Elementwise(Op):
         `function(xp, *operands, out=)`, for an op that is no NumPy ufunc.
     like
         The ufunc whose dtype rule the op follows, or a function from dtypes to loop dtypes.
+    on_complex
+        `on_complex(g, x, out)` gives the cotangent of the one operand where that is complex, for
+        an op whose partial derivative holds on the real line only.
     """
 
     c_fails: str | None = None
@@ -112,12 +115,14 @@ class Elementwise(Op):
         partials: Sequence[Partial] = (),
         function: Callable[..., Any] | None = None,
         like: np.ufunc | Callable[..., Sequence[DType]] | None = None,
+        on_complex: Callable[[Any, Any, Any], Any] | None = None,
     ) -> None:
         super().__init__(name)
         self._c = {"f": c} if isinstance(c, str) else dict(c or {})
         self._function = function
         self._ufunc = getattr(np, name) if function is None else None
         self._like = like or self._ufunc
+        self._on_complex = on_complex
         self._loops: dict[tuple[Any, ...], Sequence[DType]] = {}
         self.differentiable = bool(partials)
         self._partials = [(partial, self._reads(partial)) for partial in partials]
@@ -183,6 +188,8 @@ class Elementwise(Op):
         return super().evaluate(backend, *operands, **params)
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        if self._on_complex and (source := tracked[0]) and source.dtype.kind == "c":
+            return 0, OUTPUT
         positions: tuple[int, ...] = ()
         for source, (_, reads) in zip(tracked, self._partials):
             if source is not None:
@@ -190,6 +197,8 @@ class Elementwise(Op):
         return positions
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Node | None], saved: Any) -> list[Any]:
+        if self._on_complex and (source := inputs[0]) and source.dtype.kind == "c":
+            return [self._on_complex(g, saved[0], saved[OUTPUT])]
         parts: list[Any] = []
         for source, (partial, reads) in zip(inputs, self._partials):
             if source is None or partial == 0:
@@ -314,14 +323,14 @@ def _to_real(dtype: DType) -> list[DType]:
     return [dtype, np.finfo(dtype).dtype]
 
 
-# These three take complex operands only.
+# These two take complex operands only.
 real_part = _Linear(
     "real", lambda g: g, function=lambda xp, x, out: xp.copyto(out, x.real), like=_to_real
 )
 imag_part = _Linear(
     "imag", lambda g: g * -1j, function=lambda xp, x, out: xp.copyto(out, x.imag), like=_to_real
 )
-conjugated: Op = _Linear("conjugate", lambda g: conjugated(g))
+conjugated: Op = _Linear("conjugate", lambda g: conj_of(g), c={"fiu": "{x}"})
 
 
 def conj_of(x: Any) -> Any:

@@ -13,6 +13,7 @@ _NAMES = [
     "maximum", "minimum", "multiply", "negative", "not_equal", "positive", "power", "reciprocal",
     "remainder", "right_shift", "rint", "sign", "signbit", "sin", "sinh", "sqrt", "square",
     "subtract", "tan", "tanh", "trunc",
+    "cbrt", "conjugate", "exp2", "fmax", "fmin", "heaviside", "logaddexp2", "nextafter",
 ]  # fmt: skip
 _TINY = np.finfo(np.float32).tiny
 
