@@ -127,6 +127,23 @@ TA_INLINE real NAMED(ta_logaddexp)(real x, real y) {
     return (x > y ? x : y) + NAMED(log1p)(NAMED(ta_exp)(-NAMED(fabs)(x - y)));
 }
 
+TA_INLINE real NAMED(ta_logaddexp2)(real x, real y) {
+    if (x == y) return x + 1;
+    real rest = NAMED(log1p)(NAMED(exp2)(-NAMED(fabs)(x - y)));
+    return (x > y ? x : y) + (real)1.4426950408889634 * rest;
+}
+
+/* As in SciPy, an infinity comes back with its sign. */
+TA_INLINE real NAMED(ta_gammaln)(real x) {
+    int sign;
+    return x - x == 0 ? (real)lgamma_r(x, &sign) : x;
+}
+
+/* Near a half the odds are near 1, and their logarithm would keep few digits. */
+TA_INLINE real NAMED(ta_logit)(real x) {
+    return x > 0.25 && x < 0.75 ? 2 * NAMED(atanh)(2 * x - 1) : NAMED(ta_log)(x / (1 - x));
+}
+
 /* Python's remainder, which has the sign of the divisor. */
 TA_INLINE real NAMED(ta_remainder)(real x, real y) {
     real rest = NAMED(fmod)(x, y);

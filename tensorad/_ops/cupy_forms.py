@@ -8,7 +8,8 @@ import numpy as np
 from tensorad._backend.protocol import Array
 
 
-def _converted(xp: Any, x: Any, out: Array) -> Array:
+def converted(xp: Any, x: Any, out: Array) -> Array:
+    """Return an array or a Python scalar as a new array, in the dtype to compute `out` in."""
     result = xp.empty(getattr(x, "shape", ()), out.dtype)
     xp.copyto(result, x, casting="unsafe")
     return result.astype(np.float32) if out.dtype == np.float16 else result  # as NumPy computes
@@ -16,7 +17,7 @@ def _converted(xp: Any, x: Any, out: Array) -> Array:
 
 def _truncated(xp: Any, x: Any, y: Any, out: Array) -> tuple[Array, Array, Array, Array]:
     """Return both converted operands, C's remainder, and where its sign is wrong."""
-    x, y = (_converted(xp, operand, out) for operand in (x, y))
+    x, y = (converted(xp, operand, out) for operand in (x, y))
     rest = xp.fmod(x, y)
     return x, y, rest, (rest != 0) & ((rest < 0) != (y < 0))
 
@@ -41,6 +42,16 @@ def _remainder(xp: Any, x: Any, y: Any, out: Array) -> None:
     xp.copyto(out, rest + y, where=crosses)
 
 
+def _fmod(xp: Any, x: Any, y: Any, out: Array) -> None:
+    """CuPy divides integers as floats, which hold only 53 of their bits."""
+    if out.dtype.kind == "f":
+        xp.fmod(x, y, out=out)
+        return
+    x, y = (converted(xp, operand, out) for operand in (x, y))
+    xp.remainder(x, y, out=out)
+    xp.copyto(out, out - y, where=(out != 0) & ((x < 0) != (y < 0)))
+
+
 def _power(xp: Any, x: Any, y: Any, out: Array) -> None:
     """CuPy truncates a negative power of an integer, where NumPy raises."""
     if out.dtype.kind == "i" and out.size and (y < 0 if isinstance(y, int) else (y < 0).any()):
@@ -61,6 +72,7 @@ def _logical(name: str) -> Callable[..., None]:
 CUPY_FORMS: dict[str, Callable[..., None]] = {
     "floor_divide": _floor_divide,
     "remainder": _remainder,
+    "fmod": _fmod,
     "power": _power,
     **{f"logical_{name}": _logical(f"logical_{name}") for name in ("not", "and", "or", "xor")},
 }

@@ -1,39 +1,48 @@
 """The elementwise ops. Each reads like its line in a table of derivatives."""
 
+import operator
+from math import factorial
 from math import log as _ln
 from typing import Any
 
 import numpy as np
 
-from tensorad._backend.dtypes import BOOL, DType
+from tensorad._backend.dtypes import BOOL, FLOAT64, DType
 from tensorad._backend.layout import contiguous
 from tensorad._core.dispatch import apply
 from tensorad._core.handle import ARRAY
-from tensorad._core.registry import numpy_function
+from tensorad._core.registry import FUNCTIONS, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops.creation import as_tensor, copy_of, zeros_like
 from tensorad._ops.pointwise import (
     Elementwise,
     Function,
+    broadcast_shapes,
+    cast,
     conjugated,
     elementwise,
+    from_parts,
     imag_part,
     real_part,
     scale,
+    shape_of,
 )
 from tensorad._ops.views import take_view
 
 __all__ = [
-    "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
-    "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "ceil", "clip", "cos", "cosh", "divide", "equal", "exp", "expm1", "floor", "floor_divide",
-    "greater", "greater_equal", "hypot", "invert", "isfinite", "isinf", "isnan", "left_shift",
-    "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "mod", "multiply",
-    "negative", "not_equal", "positive", "pow", "power", "reciprocal", "remainder", "right_shift",
-    "rint", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
-    "angle", "conj", "conjugate", "imag", "real",
+    "abs", "absolute", "acos", "acosh", "add", "allclose", "angle", "arccos", "arccosh", "arcsin",
+    "arcsinh", "arctan", "arctan2", "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "cbrt", "ceil", "clip", "conj", "conjugate", "copysign", "cos", "cosh",
+    "deg2rad", "degrees", "divide", "divmod", "equal", "exp", "exp2", "expm1", "fabs", "fix",
+    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "greater", "greater_equal",
+    "heaviside", "hypot", "imag", "invert", "isclose", "iscomplex", "isfinite", "isinf", "isnan",
+    "isneginf", "isposinf", "isreal", "left_shift", "less", "less_equal", "log", "log1p", "log2",
+    "log10", "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "maximum", "minimum", "mod", "modf", "multiply", "nan_to_num", "negative", "nextafter",
+    "not_equal", "positive", "pow", "power", "rad2deg", "radians", "real", "reciprocal",
+    "remainder", "right_shift", "rint", "round", "sign", "signbit", "sin", "sinc", "sinh", "sqrt",
+    "square", "subtract", "tan", "tanh", "true_divide", "trunc", "where",
 ]  # fmt: skip
 
 # Arithmetic
@@ -47,6 +56,7 @@ positive = elementwise("positive", {"fiu": "{x}"}, [1])
 reciprocal = elementwise("reciprocal", "1 / {x}", [lambda out: -out * out])
 square = elementwise("square", {"fiu": "{x} * {x}"}, [lambda x: 2 * x])
 sqrt = elementwise("sqrt", "sqrt{f}({x})", [lambda out: 0.5 / out])
+cbrt = elementwise("cbrt", "cbrt{f}({x})", [lambda out: 1 / (3 * out * out)])
 power: Function = elementwise(
     "power",
     "pow{f}({x}, {y})",
@@ -71,10 +81,20 @@ remainder = elementwise(
     {"f": "ta_remainder{f}({x}, {y})", "i": "ta_remainderi({x}, {y})", "u": "{y} ? {x} % {y} : 0"},
     [1, lambda x, y: -floor_divide(x, y)],
 )
+fmod = elementwise(
+    "fmod",
+    {
+        "f": "fmod{f}({x}, {y})",
+        "i": "{y} == 0 || {y} == -1 ? 0 : {x} % {y}",
+        "u": "{y} ? {x} % {y} : 0",
+    },
+    [1, lambda x, y, out: rint((out - x) / y)],
+)
 
 # Exponentials and logarithms
 
 exp = elementwise("exp", "ta_exp{f}({x})", ["out"])
+exp2 = elementwise("exp2", "exp2{f}({x})", [lambda out: out * _ln(2)])
 expm1 = elementwise("expm1", "expm1{f}({x})", [lambda x: exp(x)])
 log: Function = elementwise("log", "ta_log{f}({x})", [lambda x: 1 / x])
 log1p = elementwise("log1p", "log1p{f}({x})", [lambda x: 1 / (1 + x)])
@@ -84,6 +104,11 @@ logaddexp = elementwise(
     "logaddexp",
     "ta_logaddexp{f}({x}, {y})",
     [lambda x, y: 1 / (1 + exp(y - x)), lambda x, y: 1 / (1 + exp(x - y))],
+)
+logaddexp2 = elementwise(
+    "logaddexp2",
+    "ta_logaddexp2{f}({x}, {y})",
+    [lambda x, y: 1 / (1 + exp2(y - x)), lambda x, y: 1 / (1 + exp2(x - y))],
 )
 
 # Circular and hyperbolic functions. A complex inverse takes its derivative from its result, which
@@ -127,6 +152,31 @@ arccosh = elementwise(
 )
 arctanh = elementwise("arctanh", "atanh{f}({x})", [lambda x: 1 / ((1 - x) * (1 + x))])
 
+
+def _sinc(xp: Any, x: Any, out: Any) -> None:
+    xp.multiply(x, np.pi, out=out)
+    xp.copyto(out, float(np.finfo(out.dtype).eps), where=out == 0)
+    xp.divide(xp.sin(out), out, out=out)
+
+
+def _sinc_slope(x: Any, out: Any) -> Any:
+    """The quotient rule cancels near 0, so Taylor's series gives the derivatives there."""
+    is_near = absolute(x) < 0.3
+    near, far = np.pi * select(is_near, x, 0), select(is_near, 1, x)
+    series, squared = 0.0, near * near
+    for k in range(12, 0, -1):
+        series = (-1) ** k * 2 * k / factorial(2 * k + 1) + series * squared
+    return select(is_near, np.pi * near * series, (cos(np.pi * far) - out) / far)
+
+
+sinc = elementwise(
+    "sinc",
+    "{x} == 0 ? 1 : sin{f}(3.141592653589793{f} * {x}) / (3.141592653589793{f} * {x})",
+    [_sinc_slope],
+    function=_sinc,
+    like=lambda x: [np.result_type(x, 1.0)] * 2,
+)
+
 # Steps and kinks. The derivative is 0 at the kink of `absolute` and `relu`; ties share equally.
 
 floor = elementwise("floor", {"f": "floor{f}({x})", "iub": "{x}"}, [0])
@@ -145,6 +195,12 @@ absolute = elementwise(
     [lambda x: sign(x)],
     on_complex=lambda g, x, out: scale(g, conjugated(sign(x))),
 )
+fabs = elementwise("fabs", "fabs{f}({x})", [lambda x: sign(x)])
+copysign = elementwise("copysign", "copysign{f}({x}, {y})", [lambda x, out: sign(x) * sign(out), 0])
+nextafter = elementwise("nextafter", "nextafter{f}({x}, {y})", [1, 0])
+heaviside = elementwise(
+    "heaviside", "{x} > 0 ? 1 : {x} < 0 ? 0 : {x} == 0 ? {y} : {x}", [0, lambda x: x == 0]
+)
 maximum = elementwise(
     "maximum",
     {"fiub": "({x} > {y}) | ({x} != {x}) ? {x} : {y}"},
@@ -154,6 +210,16 @@ minimum = elementwise(
     "minimum",
     {"fiub": "({x} < {y}) | ({x} != {x}) ? {x} : {y}"},
     [lambda x, y: _share(y, x), lambda x, y: _share(x, y)],
+)
+fmax = elementwise(
+    "fmax",
+    {"fiub": "({x} >= {y}) | ({y} != {y}) ? {x} : {y}"},
+    [lambda x, y: _share(x, y) + _wins(x, y), lambda x, y: _share(y, x) + _wins(y, x)],
+)
+fmin = elementwise(
+    "fmin",
+    {"fiub": "({x} <= {y}) | ({y} != {y}) ? {x} : {y}"},
+    [lambda x, y: _share(y, x) + _wins(x, y), lambda x, y: _share(x, y) + _wins(y, x)],
 )
 relu = elementwise(
     "relu",
@@ -169,6 +235,12 @@ _share: Elementwise = Elementwise(
     like=np.multiply,
 )
 
+
+def _wins(x: Any, y: Any) -> Any:
+    """Return where `x` is chosen because `y` alone is NaN."""
+    return isnan(y) > isnan(x)
+
+
 # Comparisons, logic and bits
 
 equal = elementwise("equal", {"fiub": "{x} == {y}"})
@@ -180,6 +252,7 @@ greater_equal = elementwise("greater_equal", {"fiub": "{x} >= {y}"})
 isnan = elementwise("isnan", {"fiub": "{x} != {x}"})
 isinf = elementwise("isinf", {"fiub": "({x} == {x}) & ({x} - {x} != 0)"})
 isfinite = elementwise("isfinite", {"fiub": "{x} - {x} == 0"})
+signbit = elementwise("signbit", "copysign{f}(1, {x}) < 0")
 logical_not = elementwise("logical_not", {"fiub": "{x} == 0"})
 logical_and = elementwise("logical_and", {"fiub": "({x} != 0) & ({y} != 0)"})
 logical_or = elementwise("logical_or", {"fiub": "({x} != 0) | ({y} != 0)"})
@@ -194,9 +267,9 @@ right_shift = elementwise(
     {"i": "(i64){x} >> ((u64){y} < 64 ? {y} : 63)", "u": "{y} < 64 ? (u64){x} >> {y} : 0"},
 )
 
-# The array API standard's names for the same functions
+# The array API standard's names, and NumPy's other names, for the same functions
 
-abs, pow, mod = absolute, power, remainder
+abs, pow, mod, true_divide = absolute, power, remainder, divide
 asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
 bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
@@ -247,7 +320,19 @@ def angle(z: Any, deg: bool = False) -> Tensor:
     """Return the argument of each complex number, in radians or with `deg` in degrees."""
     z = as_tensor("angle", z)
     result = arctan2(imag_part(z), real_part(z)) if z.dtype.kind == "c" else arctan2(0, z)
-    return result * (180 / np.pi) if deg else result
+    return rad2deg(result) if deg else result
+
+
+@numpy_function
+def iscomplex(x: Any, /) -> Tensor:
+    """Return where the imaginary part is not zero."""
+    return not_equal(imag(as_tensor("iscomplex", x)), 0)
+
+
+@numpy_function
+def isreal(x: Any, /) -> Tensor:
+    """Return where the imaginary part is zero."""
+    return equal(imag(as_tensor("isreal", x)), 0)
 
 
 # Selection
@@ -285,14 +370,21 @@ def where(condition: Any, x: Any, y: Any, /) -> Tensor:
 
 
 @numpy_function
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    x: Any, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None
+) -> Tensor:
     """Return `x` limited to the range from `min` to `max`. Either may be None.
+
+    `a_min` and `a_max` are NumPy's other names for the bounds.
 
     Examples
     --------
     >>> ta.clip([-1.0, 0.5, 2.0], 0, 1)
     tensor([0. , 0.5, 1. ])
     """
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise ValueError("clip: a_min means min, and a_max means max. Give each bound only once.")
+    min, max = a_min if min is None else min, a_max if max is None else max
     if not is_scalar(x):
         x = as_tensor("clip", x, min, max)
         if x.dtype.kind in "iu":  # a bound beyond the dtype's range limits nothing
@@ -303,3 +395,176 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     if min is not None:
         x = maximum(x, min)
     return x if max is None else minimum(x, max)
+
+
+# Compositions
+
+
+def _real(name: str, x: Any) -> Tensor:
+    x = as_tensor(name, x)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name}: got {x.dtype}, expected real numbers. Take ta.real or ta.abs.")
+    return x
+
+
+def _real_floats(name: str, x: Any) -> Tensor:
+    """Return `x` in the smallest floating dtype that holds it, as a ufunc takes it."""
+    x = _real(name, x)
+    return cast(x, np.promote_types(x.dtype, np.float16))
+
+
+@numpy_function
+def deg2rad(x: Any, /) -> Tensor:
+    """Convert angles from degrees to radians."""
+    return multiply(_real_floats("deg2rad", x), np.pi / 180)
+
+
+@numpy_function
+def rad2deg(x: Any, /) -> Tensor:
+    """Convert angles from radians to degrees."""
+    return multiply(_real_floats("rad2deg", x), 180 / np.pi)
+
+
+@numpy_function
+def radians(x: Any, /) -> Tensor:
+    """Convert angles from degrees to radians, as `deg2rad` does."""
+    return deg2rad(_real("radians", x))
+
+
+@numpy_function
+def degrees(x: Any, /) -> Tensor:
+    """Convert angles from radians to degrees, as `rad2deg` does."""
+    return rad2deg(_real("degrees", x))
+
+
+@numpy_function
+def float_power(x: Any, y: Any, /) -> Tensor:
+    """Return `x` to the power `y`, computed in double precision whatever their dtypes."""
+    x = as_tensor("float_power", x, y)
+    wide = cast(x, np.promote_types(x.dtype, FLOAT64))
+    return power(wide, as_tensor("float_power", y, x) if is_scalar(x) else y)
+
+
+@numpy_function
+def divmod(x: Any, y: Any, /) -> tuple[Tensor, Tensor]:
+    """Return `x // y` and `x % y`."""
+    return floor_divide(x, y), remainder(x, y)
+
+
+@numpy_function
+def modf(x: Any, /) -> tuple[Tensor, Tensor]:
+    """Return the fractional and the whole part of `x`, both with its sign."""
+    x = _real_floats("modf", x)
+    return fmod(select(isinf(x), copysign(0, x), x), 1), trunc(x)
+
+
+@numpy_function
+def fix(x: Any, /) -> Tensor:
+    """Round towards zero, as `trunc` does."""
+    return trunc(_real("fix", x))
+
+
+@numpy_function
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """Round to `decimals` places, with halves going to the even neighbour. The derivative is 0.
+
+    Examples
+    --------
+    >>> ta.round([0.5, 1.5, 2.567])
+    tensor([0., 2., 3.])
+    >>> ta.round([1234, 1250], -2)
+    tensor([1200, 1200])
+    """
+    x = as_tensor("round", x)
+    try:
+        decimals = operator.index(decimals)
+    except TypeError:
+        raise TypeError(f"round: got decimals={decimals!r}, expected an integer.") from None
+    kind = x.dtype.kind
+    if kind in "iu" and decimals >= 0:
+        return copy_of(x)
+    if decimals == 0:
+        return rint(x)
+    if kind == "b":
+        raise TypeError("round: booleans have no decimals. Convert them with .astype(float).")
+    if kind == "c":
+        return from_parts(round(real_part(x), decimals), round(imag_part(x), decimals))
+    unit = float(f"1e{max(decimals, -decimals)}")
+    return rint(x * unit) / unit if decimals > 0 else cast(rint(x / unit) * unit, x.dtype)
+
+
+@numpy_function
+def around(x: Any, /, decimals: int = 0) -> Tensor:
+    """Round to `decimals` places, as `round` does."""
+    return round(x, decimals)
+
+
+@numpy_function
+def isposinf(x: Any, /) -> Tensor:
+    """Return where `x` is positive infinity."""
+    return equal(_real("isposinf", x), np.inf)
+
+
+@numpy_function
+def isneginf(x: Any, /) -> Tensor:
+    """Return where `x` is negative infinity."""
+    return equal(_real("isneginf", x), -np.inf)
+
+
+@numpy_function
+def nan_to_num(
+    x: Any, /, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Tensor:
+    """Replace NaN by `nan`, and infinities by `posinf` and `neginf` or the extreme finite numbers.
+
+    With `copy=False` the result is written into `x`. A replaced element has no gradient.
+
+    Examples
+    --------
+    >>> ta.nan_to_num([np.nan, np.inf, 2.0], posinf=9)
+    tensor([0., 9., 2.])
+    """
+    x = as_tensor("nan_to_num", x, nan, posinf, neginf)
+    if x.dtype.kind not in "fc":
+        return copy_of(x) if copy else x
+    largest = float(np.finfo(x.dtype).max)
+
+    def mended(part: Tensor) -> Any:
+        result = select(isnan(part), nan, part)
+        result = select(isposinf(part), largest if posinf is None else posinf, result)
+        result = select(isneginf(part), -largest if neginf is None else neginf, result)
+        return cast(result, part.dtype)
+
+    result = mended(x) if x.dtype.kind == "f" else from_parts(mended(real(x)), mended(imag(x)))
+    if copy or (not x.shape and x._kind != ARRAY):  # a scalar is immutable
+        return result
+    x[...] = result
+    return x
+
+
+@numpy_function
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Return where `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    if not is_scalar(a):
+        a = as_tensor("isclose", a, b)
+    is_number = is_scalar(b)
+    reference = as_tensor("isclose", b, a)
+    reference = cast(reference, np.result_type(reference.dtype, 1.0))
+    b = b * 1.0 if is_number else reference  # a Python number takes the precision of `a`
+    broadcast_shapes("isclose", [shape_of(a), reference.shape])
+    with np.errstate(invalid="ignore"):
+        is_near = absolute(subtract(a, b)) <= absolute(reference) * rtol + atol
+    result = is_near & isfinite(reference) | equal(a, b)
+    return result | isnan(as_tensor("isclose", a, b)) & isnan(reference) if equal_nan else result
+
+
+@numpy_function
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Return whether `isclose` holds everywhere, as a 0-d tensor.
+
+    Examples
+    --------
+    >>> bool(ta.allclose([1.0, 2.0], [1.0, 2.0 + 1e-9]))
+    True
+    """
+    return FUNCTIONS["all"](isclose(a, b, rtol, atol, equal_nan))

@@ -333,6 +333,24 @@ imag_part = _Linear(
 conjugated: Op = _Linear("conjugate", lambda g: conj_of(g), c={"fiu": "{x}"})
 
 
+class _FromParts(Elementwise):
+    """`x + 1j * y` without the product, in which an infinite `y` would spoil the real part."""
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        x, y = inputs
+        return [x and fit(g, x), y and fit(-imag_part(g), y)]
+
+
+def _join(xp: Any, x: Array, y: Array, out: Array) -> None:
+    xp.copyto(out, x)
+    xp.copyto(out.imag, y)
+
+
+from_parts = _FromParts(
+    "complex", partials=[1, 1], function=_join, like=lambda x, y: (x, y, np.result_type(x, y, 1j))
+)
+
+
 def conj_of(x: Any) -> Any:
     """Return the complex conjugate, or `x` itself if it is real. Rules may call it."""
     return conjugated(x) if x.dtype.kind == "c" else x

@@ -13,11 +13,15 @@ sum prod mean max min var std"""
 BINARY = "add subtract multiply divide power maximum minimum"
 OTHERS = {
     "complex scalars": lambda xp, z: (2 - 1j) * z / (1 + 3j) + (1j - z) ** (0.5 + 1j) + 2j**z,
-    "where": lambda xp, z: xp.where(z.real > 0, z * z, xp.where(z.imag > 0, 2j, z.real)),
-    "real by complex": lambda xp, z: z.real[:1] * z + z / z.imag + abs(z) ** z + z**z.real,
+    "where": lambda xp, z: xp.where(
+        xp.real(z) > 0, z * z, xp.where(xp.imag(z) > 0, 2j, xp.real(z))
+    ),
+    "real by complex": lambda xp, z: (
+        xp.real(z)[:1] * z + z / xp.imag(z) + abs(z) ** z + z ** xp.real(z)
+    ),
     "clip": lambda xp, z: xp.clip(z, -1 + 1j, 1),
-    "matmul": lambda xp, z: z[:, None] @ (z[None] * 1j) @ z.real,
-    "indexing": lambda xp, z: xp.concatenate([z[[0, 0, 2]], z.imag[::2]]),
+    "matmul": lambda xp, z: z[:, None] @ (z[None] * 1j) @ xp.real(z),
+    "indexing": lambda xp, z: xp.concatenate([z[[0, 0, 2]], xp.imag(z)[::2]]),
 }
 
 
@@ -40,7 +44,7 @@ def test_unary(name, device):
 @pytest.mark.parametrize("name", BINARY.split())
 def test_binary(name, device):
     def function(xp, x, y):
-        return getattr(xp, name)(x + 1j * y, y * (1 - 2j) + x * x)
+        return getattr(xp, name)(x + 1j * y, y * (0.5 - 0.3j) + x / 4)
 
     check(name, function, shapes=[[(4,), (4,)], [(), ()]])
 

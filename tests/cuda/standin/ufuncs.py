@@ -6,14 +6,14 @@ from tests.cuda.standin.arrays import array_on_host, deliver, ndarray, on_host
 
 _NAMES = [
     "absolute", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "ceil", "copysign", "cos", "cosh", "divide",
-    "equal", "exp", "expm1", "floor", "floor_divide", "fmod", "greater", "greater_equal", "hypot",
-    "invert", "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "log", "log10",
-    "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "maximum", "minimum", "multiply", "negative", "not_equal", "positive", "power", "reciprocal",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "conjugate", "copysign", "cos",
+    "cosh", "divide", "equal", "exp", "exp2", "expm1", "fabs", "floor", "floor_divide", "fmax",
+    "fmin", "fmod", "greater", "greater_equal", "heaviside", "hypot", "invert", "isfinite", "isinf",
+    "isnan", "left_shift", "less", "less_equal", "log", "log10", "log1p", "log2", "logaddexp",
+    "logaddexp2", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum",
+    "multiply", "negative", "nextafter", "not_equal", "positive", "power", "reciprocal",
     "remainder", "right_shift", "rint", "sign", "signbit", "sin", "sinh", "sqrt", "square",
     "subtract", "tan", "tanh", "trunc",
-    "cbrt", "conjugate", "exp2", "fmax", "fmin", "heaviside", "logaddexp2", "nextafter",
 ]  # fmt: skip
 _TINY = np.finfo(np.float32).tiny
 
@@ -46,7 +46,15 @@ def _power(x, y):
     return np.power(x, abs(y)) * ((y >= 0) | (abs(x) == 1))
 
 
-_FORMULAS = {"floor_divide": _floor_divide, "remainder": _remainder, "power": _power}
+def _fmod(x, y):
+    """Integers are divided as floats, so those beyond 2**53 are rounded first."""
+    if _is_float(x, y):
+        return np.fmod(x, y)
+    rest = np.where(y == 0, 0, np.fmod(x, y, dtype=np.float64))
+    return rest.astype(np.fmod(x, y).dtype)
+
+
+_FORMULAS = {"floor_divide": _floor_divide, "remainder": _remainder, "power": _power, "fmod": _fmod}
 
 
 class ufunc:
