@@ -182,7 +182,7 @@ sinc = elementwise(
 floor = elementwise("floor", {"f": "floor{f}({x})", "iub": "{x}"}, [0])
 ceil = elementwise("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, [0])
 trunc = elementwise("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, [0])
-rint = elementwise("rint", "rint{f}({x})", [0])
+rint: Function = elementwise("rint", "rint{f}({x})", [0])
 sign = elementwise(
     "sign",
     {"fiu": "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}"},
