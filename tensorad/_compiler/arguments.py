@@ -21,6 +21,18 @@ _ndarray = np.ndarray
 _FLAT = frozenset({Tensor, _ndarray, float, int, bool, str, type(None)})
 
 
+class _HostStandIn(Tensor):
+    __slots__ = ()
+    _is_host = True
+
+
+def holds_only_data(instance: Any) -> bool:
+    """Whether a dataclass is a bundle of values to take apart, and no object like a trainer."""
+    return not callable(instance) and all(
+        isinstance(leaf, Tensor | _ndarray) or is_plain(leaf) for leaf in flatten(instance)[0]
+    )
+
+
 class Arguments:
     """The leaves of a call's arguments.
 
@@ -35,7 +47,7 @@ class Arguments:
         self.leaves: Sequence[Any] = args
         self.structure: Structure = None
         if kwargs or not _FLAT.issuperset(map(type, args)):
-            self.leaves, self.structure = flatten((args, kwargs))
+            self.leaves, self.structure = flatten((args, kwargs), holds_only_data)
         self.needs_graph = False
         """Whether an argument is part of a derivative graph, which a replay would not extend."""
         inputs: dict[int, Any] = {}
@@ -48,6 +60,8 @@ class Arguments:
                 if node is not None and node.op is not LEAF and can_differentiate(node):
                     self.needs_graph = True
                 state = node and node.op, leaf._kind, leaf._view is None
+                if type(leaf) is not Tensor:  # a subclass may have methods and attributes
+                    key.append((type(leaf), getattr(leaf, "__dict__", None) and id(leaf)))
                 key.append((array.shape, array.dtype, leaf._backend, state))
                 inputs[id(leaf)] = leaf
             elif type(leaf) is _ndarray and leaf.dtype in SUPPORTED:
@@ -65,6 +79,10 @@ class Arguments:
         """Return the leaves that are no inputs, and the classes of the containers."""
         inputs = set(map(id, self.inputs))
         found = [leaf for leaf in self.leaves if id(leaf) not in inputs]
+        subclassed = [v for v in self.inputs if isinstance(v, Tensor) and type(v) is not Tensor]
+        found += [
+            value if getattr(value, "__dict__", None) else type(value) for value in subclassed
+        ]
         structures = [self.structure]
         while structures:
             if structure := structures.pop():
@@ -97,7 +115,9 @@ def stand_in(value: Any, backend: Backend) -> Tensor:
     if isinstance(value, Tensor):
         return value if is_handle(value) else wrap(value._value(), value._backend, ARRAY)
     kind = WEAK if type(value) is float else ARRAY if type(value) is _ndarray else COMPUTED
-    return wrap(backend.from_host(np.asarray(value)), backend, kind)
+    tensor = wrap(backend.from_host(np.asarray(value)), backend, kind)
+    tensor.__class__ = _HostStandIn
+    return tensor
 
 
 def write_back(value: Any, tensor: Tensor) -> None:
@@ -128,12 +148,14 @@ def writes_are_shared(
             if id(root) in state or any(at in written for at in kin if at != position):
                 return True
             is_visible = len(kin) > 1 or id(root) in environment.tensors or root._node is not None
-            if position in written and (is_visible or value._view.read_only):
+            # A stand-in is contiguous, so reshaping it gives a view where this one's gives a copy.
+            is_odd = value._view.read_only or not value._view.layout.is_contiguous
+            if position in written and (is_visible or is_odd):
                 return True
         elif type(value) is _ndarray and position in written:
             others = [
                 v for v in inputs if type(v) is _ndarray and v is not value
             ] + environment.arrays
-            if not value.flags.writeable or any(np.may_share_memory(value, v) for v in others):
+            if not value.flags.carray or any(np.may_share_memory(value, v) for v in others):
                 return True
     return False

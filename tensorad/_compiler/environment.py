@@ -6,7 +6,8 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
-from types import CellType, CodeType, EllipsisType, NoneType
+from operator import is_
+from types import CellType, CodeType, EllipsisType, MappingProxyType, NoneType
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,58 @@ def _contents(value: Any) -> tuple[Any, ...]:
 
 
 def _generator_state(generator: Any) -> bytes:
-    if isinstance(generator, np.random.Generator):
-        generator = generator.bit_generator
     if isinstance(generator, np.random.BitGenerator):
         return pickle.dumps(generator.state)
     if isinstance(generator, np.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
     return pickle.dumps(generator.getstate())
+
+
+def _set_generator_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = pickle.loads(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(pickle.loads(state))
+    else:
+        generator.setstate(pickle.loads(state))
+
+
+def _getter(holder: Any) -> Callable[[Any, Any], Any]:
+    """Return `get(name, default)` for a dict's items, or for the attributes of anything else."""
+    if isinstance(holder, dict | type):
+        return (holder if isinstance(holder, dict) else vars(holder)).get
+    return partial(getattr, holder)
+
+
+def _put_entry(holder: Any, name: str, value: Any) -> None:
+    if _getter(holder)(name, MISSING) is value:
+        return
+    if isinstance(holder, dict):
+        holder.pop(name) if value is MISSING else holder.update({name: value})
+    else:
+        delattr(holder, name) if value is MISSING else setattr(holder, name, value)
+
+
+def _put_items(container: Any, old: list[Any]) -> None:
+    """Refill a container, unless it still holds `old`: its items, or its keys and then values."""
+    now = [*container, *container.values()] if isinstance(container, Mapping) else list(container)
+    if len(now) != len(old) or not all(map(is_, now, old)):
+        container.clear()
+        if isinstance(container, Mapping):
+            for key, value in zip(old, old[len(old) // 2 :]):
+                container[key] = value  # type: ignore[index]
+        else:
+            (container.update if isinstance(container, set) else container.extend)(old)
+
+
+def _drop_new_entries(members: dict[str, Any], names: set[str]) -> None:
+    for name in members.keys() - names:
+        del members[name]
+
+
+def _put_contents(array: np.ndarray, data: bytes) -> None:
+    if array.tobytes() != data:
+        array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
 
 class Environment:
@@ -63,6 +109,8 @@ class Environment:
         self.arrays: list[np.ndarray] = []
         self.names: set[str] = set()
         """The globals and attributes that the user's code names."""
+        self.tested: set[str] = set()
+        """The names of the types and attributes that it tests values for."""
         self.obstacle: str | None = None
         """Why the state cannot be guarded, if it cannot."""
         self.held: list[Any] = []
@@ -73,31 +121,43 @@ class Environment:
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
+        self._restorers: list[Callable[[], None]] = []
         self._generators: list[tuple[str, Any, bytes]] = []
 
     def __len__(self) -> int:
         return len(self._entries) + len(self._items)
 
-    def watch_entry(self, label: str, getter: Callable[[Any, Any], Any], key: Any) -> Any:
-        """Guard `getter(key, default)`, and return its value."""
-        value = getter(key, MISSING)
-        self._entries.append((getter, key, value, label))
+    def watch_entry(self, label: str, holder: Any, name: str, restore: bool = True) -> Any:
+        """Guard an item of a dict, or an attribute of anything else. Return it, or MISSING."""
+        getter = _getter(holder)
+        value = getter(name, MISSING)
+        self._entries.append((getter, name, value, label))
+        if restore:
+            self._restorers.append(partial(_put_entry, holder, name, value))
         return value
 
     def watch_cell(self, label: str, cell: CellType) -> Any:
         """Guard a closure's variable, and return its value."""
         try:
-            cell.cell_contents  # noqa: B018 (raises if the variable is not yet assigned)
-        except ValueError:
-            return self.watch_entry(label, lambda key, default: cell == CellType(), None)
-        return self.watch_entry(label, partial(getattr, cell), "cell_contents")
+            return self.watch_entry(label, cell, "cell_contents")
+        except ValueError:  # it is not yet assigned
+            self._entries.append((lambda key, default: cell == CellType(), None, True, label))
+            return MISSING
 
     def watch_size(self, label: str, sized: Sized) -> None:
         """Guard the length of something."""
         self._sizes.append((sized, len(sized), label))
 
+    def watch_names(self, label: str, members: dict[str, Any]) -> None:
+        """Guard that an object gains no attribute."""
+        self.watch_size(label, members)
+        self._restorers.append(partial(_drop_new_entries, members, set(members)))
+
     def watch_items(self, label: str, container: Any) -> None:
         """Guard which objects a list, deque, set or mapping holds, and in which order."""
+        values = container.values() if isinstance(container, Mapping) else ()
+        if not isinstance(container, MappingProxyType):
+            self._restorers.append(partial(_put_items, container, [*container, *values]))
         if isinstance(container, list | deque):
             self.watch_size(label, container)
             self._items += [(container, at, item, label) for at, item in enumerate(container)]
@@ -110,6 +170,10 @@ class Environment:
         """Guard the elements of an array. The tape cannot see `A` in `x * (A / 2)`."""
         self._contents.append((label, value, _contents(value)))
         self.arrays.append(np.asarray(value))
+        if self.arrays[-1].flags.writeable:
+            self._restorers.append(
+                partial(_put_contents, self.arrays[-1], self._contents[-1][2][-1])
+            )
         if isinstance(value, np.ma.MaskedArray) or self.arrays[-1].dtype.hasobject:
             self.obstacle = (
                 f"it can reach {label}, a masked or object array that guards cannot follow"
@@ -117,8 +181,11 @@ class Environment:
 
     def watch_generator(self, label: str, generator: Any) -> None:
         """Note the state of a random generator, for `generator_used`."""
+        generator = getattr(generator, "bit_generator", generator)
         try:
-            self._generators.append((label, generator, _generator_state(generator)))
+            state = _generator_state(generator)
+            self._generators.append((label, generator, state))
+            self._restorers.append(partial(_set_generator_state, generator, state))
         except NotImplementedError:
             self.obstacle = f"it can reach {label}, which draws from the system"
 
@@ -128,6 +195,11 @@ class Environment:
             label for label, rng, state in self._generators if _generator_state(rng) != state
         )
         return next(changed, None)
+
+    def restore(self) -> None:
+        """Put everything back as it was found, so that a call can be made again."""
+        for restorer in self._restorers:
+            restorer()
 
     def conditions(self, name: Callable[[Any], str]) -> list[str]:
         """Return Python expressions that imply no `change`. `name` binds an object to a name."""

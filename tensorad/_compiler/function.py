@@ -79,6 +79,16 @@ class Compiled:
         binds = instance is not None and isinstance(self._function, FunctionType)
         return MethodType(self, instance) if binds else self
 
+    def __getattr__(self, name: str) -> Any:
+        """Give the attributes of a compiled module, such as `parameters` and `eval`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name == "stats" or not hasattr(self._function, name)
+        object.__setattr__(self, name, value) if is_own else setattr(self._function, name, value)
+
     def __reduce__(self) -> Any:
         """Pickle and copy the function and the options. The copy records afresh."""
         return Compiled, (self._function, *self._options)
@@ -115,7 +125,11 @@ class Compiled:
             return self._record(arguments)
         else:
             changed = plans and plans[-1].environment.change()
-            cause = f"{changed} has changed" if changed else "this call fits none of them"
+            cause = (
+                f"{changed} has changed; pass it as an argument"
+                if changed
+                else "this call fits none of them"
+            )
             self._fall_back(
                 f"it has made max_recordings={self._options[2]} recordings, and {cause}"
             )

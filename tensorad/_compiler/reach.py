@@ -8,7 +8,6 @@ towards following too much, which costs a needless recording at worst.
 from __future__ import annotations
 
 import argparse
-import dis
 import io
 import logging
 import random
@@ -22,7 +21,6 @@ from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial, partialmethod
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -38,6 +36,7 @@ import numpy as np
 from tensorad._backend.device import Device
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.environment import Environment, is_plain
+from tensorad._compiler.names import names_in
 from tensorad._core.op import Op
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
@@ -46,9 +45,11 @@ MOST_GUARDS = 50_000
 
 # Code from these packages is taken to depend on its arguments alone, and is not searched.
 _TRUSTED = sys.stdlib_module_names | {"tensorad", "numpy", "scipy", "pandas"}
+_CONCURRENT = {"queue", "threading", "multiprocessing", "concurrent", "asyncio"}
 # Code that uses one of these may read an attribute or a global whose name it does not hold.
 _ANY_ATTRIBUTE = {
     "getattr",
+    "setattr",
     "vars",
     "__dict__",
     "asdict",
@@ -74,32 +75,6 @@ _WRAPPERS: dict[type | Any, tuple[str, ...]] = {
 # Output is for recordings only, and the caches in our own ops and devices change no result.
 _INERT = (io.IOBase, logging.Logger, Op, Device, Backend)
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-
-
-class _Names(NamedTuple):
-    """What some code, and the code nested in it, refers to."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    found: tuple[set[str], set[str], set[str]] = set(), set(), set()
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            kind = instruction.opname
-            which = 2 if kind == "IMPORT_NAME" else 0 if kind.endswith(("GLOBAL", "NAME")) else 1
-            found[which].add(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            for names, nested in zip(found, _names_in(constant)):
-                names |= nested
-        for text in constant if isinstance(constant, tuple) else [constant]:
-            if isinstance(text, str) and text.isidentifier():  # for hasattr, match and the like
-                found[1].add(text)
-    return _Names(*map(frozenset, found))
 
 
 def _package(module: object) -> str:
@@ -130,10 +105,25 @@ class _Namespace(NamedTuple):
     """The attributes of an object, class or module, to be followed as code names them."""
 
     label: str
-    members: Mapping[str, Any]
+    holder: Any
+    """The dict of attributes, or the class."""
     followed: set[str]
-    is_module: bool = False
+    module: str | None = None
     is_guarded: bool = True
+
+    @property
+    def members(self) -> Mapping[str, Any]:
+        return self.holder if isinstance(self.holder, dict) else vars(self.holder)
+
+    def may_be_read_unnamed(self, name: str) -> bool:
+        """Whether `getattr` is taken to reach a member. What a module has imported, it is not."""
+        if self.module is None:
+            return True
+        value = self.members[name]
+        is_import = isinstance(value, ModuleType) or (
+            callable(value) and getattr(value, "__module__", None) != self.module
+        )
+        return self.is_guarded and not is_import and not name.startswith("__")
 
 
 class _Walk:
@@ -159,10 +149,13 @@ class _Walk:
                     return
             any_attribute = not _ANY_ATTRIBUTE.isdisjoint(self.found.names)
             for space in self._namespaces:
-                everything = any_attribute and not space.is_module
-                self._follow(
-                    space, [n for n in space.members if everything or n in self._attributes]
-                )
+                named = [
+                    name
+                    for name in space.members
+                    if name in self._attributes
+                    or (any_attribute and space.may_be_read_unnamed(name))
+                ]
+                self._follow(space, named)
 
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self._seen:
@@ -179,9 +172,7 @@ class _Walk:
                 space.followed.add(name)
                 label, value = f"{space.label}.{name}", space.members[name]
                 if space.is_guarded:
-                    self._pending.append(
-                        (label, self.found.watch_entry(label, space.members.get, name))
-                    )
+                    self._pending.append((label, self.found.watch_entry(label, space.holder, name)))
                 elif callable(value) or isinstance(value, ModuleType):
                     self._pending.append((label, value))
 
@@ -200,7 +191,9 @@ class _Walk:
             self._function(value)
         elif isinstance(value, ModuleType):
             guarded = not _is_trusted(value.__name__)
-            self._namespaces.append(_Namespace(label, vars(value), set(), True, guarded))
+            self._namespaces.append(_Namespace(label, vars(value), set(), value.__name__, guarded))
+            if guarded:
+                self.found.watch_size(label, vars(value))
         elif isinstance(value, type):
             self._class(value, constructed=True)
         elif isinstance(value, _GENERATORS):
@@ -220,6 +213,11 @@ class _Walk:
         else:
             self._instance(label, value)
 
+    def _attributes_of(self, label: str, members: dict[str, Any], *skipped: str) -> _Namespace:
+        self._namespaces.append(_Namespace(label, members, set(skipped)))
+        self.found.watch_names(label, members)
+        return self._namespaces[-1]
+
     def _container(self, label: str, value: Any) -> None:
         if not isinstance(value, tuple | frozenset):
             self.found.watch_items(label, value)
@@ -234,26 +232,31 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             self._pending.append((name, found.watch_cell(name, cell)))
         if is_trusted:  # a decorator's wrapper, say: only what it closes over is the user's
+            if hasattr(function, "dispatch"):  # from functools.singledispatch
+                found.tested.add("Tensor")
+            elif hasattr(function, "__wrapped__") and not _is_trusted(function.__module__):
+                self._attributes_of(function.__name__, vars(function))
             return
         label = function.__name__
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            value = found.watch_entry(label, partial(getattr, function), name)
+            value = found.watch_entry(label, function, name)
             self._pending.append((f"a default of {label}", value))
-        self._namespaces.append(_Namespace(label, vars(function), set()))
-        names = _names_in(code)
+        self._attributes_of(label, vars(function))
+        names = names_in(code)
         self._attributes |= names.attributes
+        found.tested |= names.tested
         found.names |= names.globals | names.attributes
         if not _ANY_GLOBAL.isdisjoint(names.globals):
             self._give_up(f"{label} uses globals(), eval() or exec(), which guards cannot follow")
         for name in sorted(names.globals):
             if self._is_new((id(function.__globals__), name), None):
-                self._pending.append(
-                    (name, found.watch_entry(name, function.__globals__.get, name))
-                )
+                self._pending.append((name, found.watch_entry(name, function.__globals__, name)))
         for name in names.imports:
             relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
             for module in {name, _package(name), relative}:
-                self._pending.append((module, found.watch_entry(module, sys.modules.get, module)))
+                self._pending.append(
+                    (module, found.watch_entry(module, sys.modules, module, restore=False))
+                )
 
     def _class(self, kind: type, constructed: bool) -> frozenset[str]:
         """Follow the user's classes among the bases. Return the names that the others use."""
@@ -264,7 +267,7 @@ class _Walk:
             *[_names_used_by(base) for base in kind.__mro__ if base not in own]
         )
         for base in own:
-            if self._is_new((base, "members"), _Namespace(base.__name__, vars(base), set())):
+            if self._is_new((base, "members"), _Namespace(base.__name__, base, set())):
                 self._namespaces.append(self._seen[base, "members"])
                 self.found.watch_size(base.__name__, vars(base))
             implicit = [
@@ -287,11 +290,11 @@ class _Walk:
             if isinstance(member, MemberDescriptorType)
         ]
         for name in slots:
-            self._pending.append(
-                (f"{label}.{name}", self.found.watch_entry(label, partial(getattr, value), name))
-            )
+            self._pending.append((f"{label}.{name}", self.found.watch_entry(label, value, name)))
         members = getattr(value, "__dict__", None)
-        if isinstance(value, Iterator) and _is_trusted(kind.__module__):
+        if _package(kind.__module__) in _CONCURRENT and members is not None:
+            self._give_up(f"it can reach {label}, a {kind.__name__} that other threads may change")
+        elif isinstance(value, Iterator) and _is_trusted(kind.__module__):
             self._give_up(f"it can reach the iterator {label}, whose position guards cannot see")
         elif isinstance(value, ContextVar | threading.local) or (
             members is None and not slots and _is_opaque(value)
@@ -300,7 +303,8 @@ class _Walk:
         elif members is None:
             return
         elif "__wrapped__" in members and _is_trusted(kind.__module__):  # a cache, or ta.compile
-            self._pending.append((label, members["__wrapped__"]))
+            own = [name for name in members if name[0] == "_" and name != "__wrapped__"]
+            self._follow(self._attributes_of(label, members, "stats", *own), ["__wrapped__"])
         elif _is_trusted(kind.__module__) and not isinstance(
             value, SimpleNamespace | argparse.Namespace
         ):
@@ -308,13 +312,13 @@ class _Walk:
             self.found.watch_items(label, members)
             self._pending += [(f"{label}.{name}", member) for name, member in members.items()]
         else:
-            self._namespaces.append(space := _Namespace(label, members, set()))
-            self.found.watch_size(label, members)
-            # A module's own methods go through all of its parameters and children.
-            walks = _is_ours(kind)
-            self._follow(
-                space, [n for n, v in members.items() if n in used or (walks and _is_ours(type(v)))]
-            )
+            names = [name for name in members if name in used]
+            if _is_ours(kind):  # a module's own methods go through its children and its state
+                names += [
+                    n for n, v in members.items() if _is_ours(type(v)) and type(v) is not Tensor
+                ]
+                names += [name for name, _ in members.get("_buffers", ()) if name in members]
+            self._follow(self._attributes_of(label, members), names)
 
 
 def _is_opaque(value: Any) -> bool:

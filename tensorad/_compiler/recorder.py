@@ -49,7 +49,7 @@ class Recorder(Reader):
         self.builder = Builder()
         self.found: dict[int, Found] = {}
         self.refusal: str | None = None
-        self.must_redo = False  # the call itself may have gone differently from an eager one
+        self.made_float = False  # a tensor has stood for a Python float
         self.made_text = False
         self._known = {id(tensor): tensor for tensor in known}
 
@@ -140,6 +140,9 @@ class Recorder(Reader):
             )
             self._mark(result, part)
 
+    def failed(self, op: Op) -> None:
+        self.refuse(f"it catches an error from {op.name}")
+
     def created(self, tensor: Tensor) -> None:
         if self.refusal is None:
             backend = tensor._backend
@@ -179,9 +182,9 @@ class Recorder(Reader):
         self.made_text = True
 
     def float_arithmetic(self, result: Tensor) -> None:
+        self.made_float = True
         # Where Python raises or turns complex, as for 1 / 0.0, NumPy gives infinity or NaN.
         if not np.isfinite(result._backend.to_host(result._array)):
             self.refuse("arithmetic on its float arguments is not finite")
-            self.must_redo = True
         elif (node := self.node_of(result)) is not None:
             self._expect(self.builder.derive(OPS["isfinite"], node), np.array(True))

@@ -15,6 +15,7 @@ from tensorad._backend.errors import DeviceError
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.arguments import (
     Arguments,
+    holds_only_data,
     is_handle,
     stand_in,
     write_back,
@@ -75,19 +76,16 @@ def _home(arguments: Arguments, environment: Environment) -> Backend:
     return devices.pop() if len(devices) == 1 else current_backend()
 
 
-def _tests_types(arguments: Arguments, names: set[str]) -> bool:
-    """Whether the code may ask if an argument is a float or an array, which a stand-in is not."""
-    asked: set[str] = set()
-    for value in arguments.inputs:
-        if not isinstance(value, Tensor):
-            asked |= (
-                {"ndarray"}
-                if isinstance(value, np.ndarray)
-                else {"float", "floating", "Real", "Number"}
-            )
-    return bool(asked) and (
-        "isscalar" in names or bool(names & {"isinstance", "type"} and names & asked)
-    )
+def _tests_types(arguments: Arguments, environment: Environment) -> bool:
+    """Whether the code may ask something of a float or an array that a tensor answers otherwise."""
+    kinds = {type(value) for value in arguments.inputs if not isinstance(value, Tensor)}
+    telling = {"Tensor"} if kinds else set()
+    for kind in kinds:
+        telling |= {"ndarray"} if kind is np.ndarray else {"float", "floating", "Real", "Number"}
+        telling |= {n for n in environment.tested if hasattr(kind, n) != hasattr(Tensor, n)}
+    # These ask by other means, and NumPy's shuffle garbles the rows of what is no NumPy array.
+    asks = not environment.names.isdisjoint(("isscalar", "AttributeError", "shuffle"))
+    return bool(kinds and asks) or not telling.isdisjoint(environment.tested)
 
 
 class Recording:
@@ -108,8 +106,11 @@ class Recording:
         self.refusal = self.environment.obstacle
         if arguments.needs_graph:
             self.refusal = "an argument is part of a derivative graph begun outside it"
-        elif _tests_types(arguments, self.environment.names):
-            self.refusal = self.refusal or "it may test the type of a float or array argument"
+        elif _tests_types(arguments, self.environment):
+            self.refusal = (
+                self.refusal or "it tests the type of what may be a float or array argument"
+            )
+        self._has_run = False
         self._tensors = [stand_in(value, self.home) for value in arguments.inputs]
         self.recorder = Recorder([*self._tensors, *self.environment.tensors.values()])
 
@@ -120,24 +121,29 @@ class Recording:
                 try:
                     accept(self)
                 except BaseException:
-                    self.recorder.undo()
+                    self._undo()
                     raise
                 self._hand_back()
                 return
-            self.recorder.undo()
+            self._undo()
         finally:
             self._unmark()
         self.result = self._function(*self.arguments.args, **self.arguments.kwargs)
         accept(self)
 
     def rehearse(self) -> None:
-        """Record the call, and leave tensors and arrays as they were."""
+        """Record the call, and leave all that it can reach as it was."""
         try:
             if self.refusal is None:
                 self._record()
         finally:
-            self.recorder.undo()
+            self._undo()
             self._unmark()
+
+    def _undo(self) -> None:
+        if self._has_run:
+            self.recorder.undo()
+            self.environment.restore()
 
     def _unmark(self) -> None:
         self.recorder.unmark(found.tensor for found in self.recorder.found.values())
@@ -148,47 +154,38 @@ class Recording:
         for tensor in self._tensors:
             recorder.touch(tensor)
         passed = arguments.with_inputs(self._tensors)
-        leaves, structure = flatten(passed)
+        leaves, structure = flatten(passed, holds_only_data)
+        self._has_run, failure = True, None
         try:
             with switch(readers=(recorder,)):
                 self.result = self._function(*passed[0], **passed[1])
-                for leaf in flatten(self.result)[0]:
+                left = [found.tensor._grad for found in recorder.found.values() if found.grad_set]
+                for leaf in flatten(self.result)[0] + left:
                     if isinstance(leaf, Tensor):
                         recorder.touch(leaf)
-                for found in list(recorder.found.values()):
-                    if found.grad_set and found.tensor._grad is not None:
-                        recorder.touch(found.tensor._grad)
         except Exception as error:
-            # The error may be the stand-ins' doing. Only the real arguments can tell, but calling
-            # again would repeat any change to Python state.
-            if all(map(is_handle, arguments.inputs)) or self._python_changes():
-                self._write_back()
+            if self._was_genuine() and arguments.structure is None:
                 raise
-            self.refusal = f"with tensors in place of its arrays and floats it raises {error!r}"
-            self.changed_state = isinstance(error, DeviceError)  # state may be on its way there
-            return True
+            failure = error  # it may be the stand-ins' doing, which only the real arguments tell
 
-        now, structure_now = flatten(passed)
-        if structure_now != structure or not all(map(is_, now, leaves)):
-            reason = "it changes a list, dict or dataclass among its arguments"
+        now, structure_now = flatten(passed, holds_only_data)
+        if failure is not None:
+            self.refusal = f"with tensors in place of its arrays and floats it raises {failure!r}"
+            self.changed_state = isinstance(failure, DeviceError)  # state may be on its way there
+        elif structure_now != structure or not all(map(is_, now, leaves)):
+            self.refusal = "it changes a list, dict or dataclass among its arguments"
         elif self._stand_ins_mislead():
-            reason = "it changes an array or view argument that is read-only or shares memory"
-        elif recorder.must_redo:
-            reason = recorder.refusal or ""
+            self.refusal = "it writes an array or view that is read-only, strided or shares memory"
         else:
             self._conclude()
-            return False
-        if (changed := self._python_changes()) is not None:
-            recorder.undo()
-            raise RuntimeError(
-                f"compile: the function must run eagerly, because {reason}, but it has already "
-                f"changed {changed} and cannot be run again. Call it without ta.compile."
-            )
-        self.refusal = reason
+            if self.refusal is None:
+                return False
+            return not self._was_genuine() or arguments.structure is not None
         return True
 
-    def _python_changes(self) -> str | None:
-        return self.environment.generator_used() or self.environment.change()
+    def _was_genuine(self) -> bool:
+        """Whether the function met no stand-in, so that it did exactly what an eager call does."""
+        return all(map(is_handle, self.arguments.inputs)) and not self.recorder.made_float
 
     def _is_written(self, found: Found) -> bool:
         return self.recorder.node_of(found.tensor) is not found.input

@@ -27,6 +27,10 @@ class Reader(ABC):
         """`op` has run. Operands are tensors, Python scalars or a caller's NumPy arrays."""
 
     @abstractmethod
+    def failed(self, op: Op) -> None:
+        """`op` has raised, perhaps because of its operands' values."""
+
+    @abstractmethod
     def created(self, tensor: Tensor) -> None:
         """`tensor` was made from host data."""
 
@@ -52,7 +56,7 @@ class Reader(ABC):
 
     @abstractmethod
     def float_arithmetic(self, result: Tensor) -> None:
-        """`result` came from an operator on tensors that stand for Python floats."""
+        """`result` stands for a Python float, and was read from the library or computed."""
 
 
 class Mode(NamedTuple):

@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Structure = tuple[type, Any, tuple["Structure", ...]] | None
 """A container's type, keys and children, or None for a leaf. It is hashable."""
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """Return the leaves of `tree` in order, and the structure that holds them."""
+def flatten(tree: Any, opens: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """Return the leaves of `tree` in order, and the structure that holds them.
+
+    A dataclass instance is a leaf if it has attributes beyond its fields, which a rebuilt one
+    would lack, or if `opens` is false for it.
+    """
     leaves: list[Any] = []
-    return leaves, _take_apart(tree, leaves)
+    return leaves, _take_apart(tree, leaves, opens)
 
 
-def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
+def _take_apart(tree: Any, leaves: list[Any], opens: Callable[[Any], bool] | None) -> Structure:
     kind = type(tree)
     keys: Any = None
     children: Iterable[Any]
@@ -23,13 +27,23 @@ def _take_apart(tree: Any, leaves: list[Any]) -> Structure:
         children = tree
     elif kind is dict or kind is OrderedDict:
         keys, children = tuple(tree), tree.values()
-    elif dataclasses.is_dataclass(kind):
-        keys = tuple(field.name for field in dataclasses.fields(kind))
+    elif (keys := _fields(tree)) is not None and (opens is None or opens(tree)):
         children = [getattr(tree, key) for key in keys]
     else:
         leaves.append(tree)
         return None
-    return kind, keys, tuple([_take_apart(child, leaves) for child in children])
+    return kind, keys, tuple([_take_apart(child, leaves, opens) for child in children])
+
+
+def _fields(value: Any) -> tuple[str, ...] | None:
+    """Return the fields of a dataclass instance, if they are all its attributes."""
+    if not dataclasses.is_dataclass(type(value)):
+        return None
+    names = tuple(field.name for field in dataclasses.fields(value))
+    is_whole = set(names) >= set(getattr(value, "__dict__", ())) and all(
+        hasattr(value, n) for n in names
+    )
+    return names if is_whole else None
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

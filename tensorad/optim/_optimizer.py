@@ -9,10 +9,11 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64
+from tensorad._core.handle import WEAK
 from tensorad._core.mode import GRAD, RAW, current_mode
 from tensorad._core.node import can_differentiate
 from tensorad._core.protocols import check_like
-from tensorad._core.tensor import Tensor
+from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import convert, zeros
 from tensorad.nn._module import clear_gradients
 
@@ -34,7 +35,14 @@ class ParamGroup(MutableMapping[str, Any]):
         self["lr"] = options["lr"]
 
     def __getitem__(self, key: str) -> Any:
-        return self._rate.item() if key == "lr" else self._options[key]
+        if key != "lr":
+            return self._options[key]
+        if not (readers := current_mode().readers):
+            return self._rate.item()
+        rate = snapshot(self._rate, WEAK)  # a float would freeze the rate into the recording
+        for reader in readers:
+            reader.float_arithmetic(rate)
+        return rate
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key != "lr":

@@ -88,10 +88,10 @@ def test_a_written_argument_is_written_back(kind, backend):
         return x
 
     whole, expected = kind(np.arange(12.0).reshape(3, 4)), np.arange(12.0).reshape(3, 4)
-    for column in range(4):
-        part = whole[:, column]
+    for row in (0, 1, 2, 0):
+        part = whole[row]
         assert f(part) is part
-        expected[1:, column] += expected[:-1, column]
+        expected[row, 1:] += expected[row, :-1]
     for _ in range(2):
         assert f(whole) is whole
         expected[1:] += expected[:-1]
@@ -146,7 +146,7 @@ def test_a_read_only_array_is_not_written():
 
 @pytest.mark.parametrize(
     "f",
-    [lambda x, log: x.cumsum()[-1], lambda x, log: log.append(1) or x.sum(),
+    [lambda x, log: x.strides[0], lambda x, log: log.append(1) or x.sum(),
      lambda x, log: x.sum() if isinstance(x, np.ndarray) else 0],
     ids=["unsupported method", "changed container", "type test"],
 )  # fmt: skip

@@ -38,6 +38,13 @@ def test_loops_and_integers_are_guarded(backend):
     assert counts(f) == (3, 1, 0)
 
 
+def test_a_masks_count_is_guarded(backend):
+    f = ta.compile(ta.grad(lambda x: (x[x > 1] ** 2).sum()), backend=backend)
+    for x in np.array([[2.0, 0, 3], [0, 4, 5], [0, 0, 6], [0, 0, 0], [7, 0, 0]]):
+        assert f(x).tolist() == (2 * x).tolist()
+    assert counts(f) == (3, 2, 0)
+
+
 class Plain:
     shared = 2.0
 
@@ -289,7 +296,6 @@ UNREPLAYABLE = {
     "item": (lambda: lambda x: x * x.item(), r"item\(\) at .*test_guards.py:\d+"),
     "numpy": (lambda: lambda x: ta.tensor(x.numpy() + 1), r"numpy\(\)"),
     "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
-    "mask": (lambda: lambda x: x[x > 1].sum(), "boolean mask"),
     "text": (lambda: lambda x: f"{x:.1f}", "returns text"),
     "object": (lambda: lambda x: {1, 2}, "returns a set"),
     "generator": (numpy_generator, "random generator rng"),

@@ -7,8 +7,8 @@ import tensorad as ta
 from tests.ops.record import as_tensors, assert_matches, quietly
 from tests.ops.table import RECORDS
 
-# A mask's count is not guarded, nor is an integer that NumPy compares without converting it.
-EAGER = {"x[x > 0]", "x < -1"}
+# NumPy compares an integer that does not fit the dtype without converting it, which C cannot.
+EAGER = {"x < -1"}
 SAMPLED = [record for record in RECORDS if next(record.samples(), None) is not None]
 every_record = pytest.mark.parametrize(
     "record", [r for r in SAMPLED if r.name not in EAGER], ids=lambda record: record.name
