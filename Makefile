@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench docs
 
 run: $(VENV)/examples.installed
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/lint.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/train_step.py $(ARGS)
+
+docs: $(VENV)/test.installed
+	PYTHONUTF8=1 $(BIN)/python docs/list_functions.py > docs/functions.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ from math import e, inf, nan, pi
 import numpy as _np
 
 import tensorad._autodiff.backward
+import tensorad._interop.dispatch
 import tensorad._ops.indexing
 from tensorad import _linalg, _routines, cuda, data, fft, linalg, memory, nn, optim, random, special
 from tensorad._autodiff.transforms import grad, value_and_grad
@@ -14,22 +15,35 @@ from tensorad._compiler.entry import compile
 from tensorad._compiler.errors import CompileWarning
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
+from tensorad._interop import dlpack as _dlpack
+from tensorad._interop import keywords as _keywords
+from tensorad._interop import standard as _standard
+from tensorad._interop.dlpack import *
+from tensorad._interop.standard import *
 from tensorad._linalg import *
 from tensorad._ops import creation as _creation
 from tensorad._ops import elementwise as _elementwise
+from tensorad._ops import masks as _masks
 from tensorad._ops import matmul as _matmul
 from tensorad._ops import reduction as _reduction
 from tensorad._ops import shape as _shape
 from tensorad._ops.creation import *
 from tensorad._ops.elementwise import *
+from tensorad._ops.masks import *
 from tensorad._ops.matmul import *
 from tensorad._ops.reduction import *
 from tensorad._ops.shape import *
 from tensorad._routines import *
 
-del tensorad  # the name that the two imports for their hooks left behind
+del tensorad  # the name that the imports for their hooks left behind
+
+_keywords.extend(globals())
 
 __version__ = "0.1.0"
+__array_api_version__ = _standard.VERSIONS[-1]
+__array_namespace_info__ = _standard.NamespaceInfo
+
+copy = _creation.copy_of
 
 newaxis = None
 bool = _np.bool_
@@ -47,7 +61,7 @@ __all__ = [
     "compile",
     "complex64",
     "complex128",
-    "cuda",
+    "copy", "cuda",
     "current_device",
     "data",
     "device",
@@ -81,6 +95,9 @@ __all__ = [
 ]  # fmt: skip
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__
+__all__ += _dlpack.__all__
+__all__ += _masks.__all__
+__all__ += _standard.__all__
 __all__ += _matmul.__all__
 __all__ += _linalg.__all__
 __all__ += _routines.__all__

@@ -99,6 +99,12 @@ def test_a_page_has_working_links_and_code(page, capsys):
             assert promised in printed
 
 
+def test_the_table_of_functions_is_up_to_date(tmp_path):
+    table = run(ROOT / "docs/list_functions.py", cwd=tmp_path, PYTHONUTF8="1").stdout
+    assert "| `sin` |" in table
+    assert table == (ROOT / "docs/functions.md").read_text(encoding="utf-8"), "run `make docs`"
+
+
 def test_the_benchmark_compares_losses_before_it_reports(tmp_path, monkeypatch):
     installed_torch()
     options = ["--workloads", "mlp-small", "--engines", "tensorad", "pytorch", "--json"]

@@ -69,6 +69,9 @@ class NumPyBackend(Backend):
             and array.flags.carray
         )
 
+    def pinned_bytes(self, array: Array) -> int:
+        return array.base.nbytes if type(array.base) is np.ndarray else -1
+
     def stats(self) -> MemoryStats:
         return self.pool.stats()
 

@@ -13,6 +13,8 @@ from tensorad._backend.dtypes import DType
 from tensorad._backend.layout import Layout, Shape
 from tensorad._backend.protocol import Array, Backend, MemoryStats
 
+_POOL_GRAIN = 512  # CuPy rounds every buffer up to a multiple of this
+
 
 class CuPyBackend(Backend):
     """Arrays in the memory of one CUDA device, from a pool that other users of CuPy never see."""
@@ -98,6 +100,10 @@ class CuPyBackend(Backend):
             and array.base is None
             and array.flags.c_contiguous
         )
+
+    def pinned_bytes(self, array: Array) -> int:
+        size = array.data.mem.size
+        return size if size > _POOL_GRAIN else -1
 
     def stats(self) -> MemoryStats:
         with self._cuda.Device(self.index), self._lock:

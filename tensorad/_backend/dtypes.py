@@ -36,7 +36,8 @@ def host_array(name: str, data: Any, dtype: Any = None) -> np.ndarray:
         raise ValueError(f"{name}: the data is not a rectangular array: {error}") from None
     if dtype is None:
         return array.astype(checked_dtype(name, array.dtype), copy=False)
-    if array.dtype.kind != "O":
+    # A list of integers may be too wide for any default dtype, and still fit the one asked for.
+    if array.dtype.kind != "O" or not all(isinstance(item, int | float) for item in array.flat):
         checked_dtype(name, array.dtype)
     # Converting from `data` again keeps NumPy's range check on Python integers.
     return np.asarray(data, checked_dtype(name, dtype))

@@ -83,6 +83,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def pinned_bytes(self, array: Array) -> int:
+        """Return the size of the buffer that `array` is a window on, or -1 if it is its own."""
+
+    @abstractmethod
     def stats(self) -> MemoryStats:
         """Return the pool's counters."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.device import current_backend
-from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED
+from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED, host_array
 from tensorad._backend.protocol import Backend
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import Mode, current_mode
@@ -55,18 +55,26 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
         nodes.append(None)
     if backend is None:
         backend = current_backend()
+        for operand in operands:
+            if type(operand) is int and not borrowed:
+                host_array(op.name, operand)  # refuses one that no dtype holds
 
     mode = current_mode()
     tracked = tracked and mode.grad
     if tracked and not op.differentiable and op.composite is not None:
         return op.composite(*operands, **params)
-    if backend is CPU:
-        out = op.evaluate(CPU, *arrays, **params)
-    elif borrowed or PYTHON_SCALARS.issuperset(map(type, operands)):
+    if backend is not CPU and (borrowed or PYTHON_SCALARS.issuperset(map(type, operands))):
         return apply(op, *_conform(op, operands, lift=True), **params)
-    else:
-        with backend.activate():
-            out = op.evaluate(backend, *arrays, **params)
+    try:
+        if backend is CPU:
+            out = op.evaluate(CPU, *arrays, **params)
+        else:
+            with backend.activate():
+                out = op.evaluate(backend, *arrays, **params)
+    except Exception:
+        for reader in mode.readers:
+            reader.failed(op)
+        raise
     if "target" in params:  # a transfer: the result is on another device than the operand
         backend = params["target"]
 

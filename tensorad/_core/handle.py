@@ -45,6 +45,14 @@ class View(NamedTuple):
     """True for what NumPy makes read-only, such as a broadcast or a diagonal, and its views."""
 
 
+class _Watcher(weakref.ref["Handle"]):
+    """A weak reference that is equal only to itself, whatever its tensor's `==` says."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
 class Handle:
     """The fields of a tensor, and the few primitives that change them."""
 
@@ -61,6 +69,8 @@ class Handle:
         "_views",
     )
 
+    _is_host = False  # true in a tensor that stands in for a NumPy array or a float
+
     _array: Array  # None in a view whose root has moved on; its memory order is arbitrary
     _backend: Backend
     _node: Node | None  # the value's place in the derivative graph
@@ -69,7 +79,7 @@ class Handle:
     _kind: int
     _version: int  # rises with every change but a replay's overwriting of the buffer
     _view: View | None
-    _views: set[weakref.ref[Any]] | None  # the views that cache a value of this root
+    _views: set[_Watcher] | None  # the views that cache a value of this root
 
     def _value(self) -> Array:
         """Return the raw array, which the caller must not change."""
@@ -80,10 +90,13 @@ class Handle:
     def _unpinned(self) -> Array:
         """Return the cached raw array for keeping: a copy, if it is a small part of its buffer."""
         array = self._array
-        whole = array.base if self._view is None else self._view.root._array
-        if type(whole) is type(array) and array.size * _PIN_RATIO <= whole.size:
+        if array.nbytes * _PIN_RATIO <= self._backend.pinned_bytes(array):
             return self._backend.copy(array)
         return array
+
+    def _stands_for_host_data(self) -> bool:
+        """Whether eager code would have a NumPy array here, which a conversion copies."""
+        return (self if self._view is None else self._view.root)._is_host
 
     def _is_leaf(self) -> bool:
         return self._node is not None and self._node.op is LEAF
@@ -103,7 +116,7 @@ class Handle:
         """Note that `view` caches a value of this root."""
         if self._views is None:
             self._views = set()
-        self._views.add(weakref.ref(view, self._views.discard))
+        self._views.add(_Watcher(view, self._views.discard))
 
     def _drop_views(self) -> None:
         """Make the views of this root read it again."""

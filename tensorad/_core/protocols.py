@@ -1,18 +1,17 @@
-"""How a tensor meets Python and NumPy: conversions, text, and NumPy's dispatch."""
+"""How a tensor meets Python and NumPy: conversions and text."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.errors import DeviceError
+from tensorad._core.handle import WEAK
 from tensorad._core.mode import current_mode
 from tensorad._core.node import can_differentiate
-from tensorad._core.registry import FUNCTIONS, HOOKS
+from tensorad._core.registry import FUNCTIONS
 
 if TYPE_CHECKING:
     from tensorad._core.tensor import Tensor
@@ -47,6 +46,8 @@ def decide(tensor: Tensor, kind: type) -> Any:
 
 def for_text(tensor: Tensor) -> np.ndarray:
     """Return the value as a NumPy array, to be formatted."""
+    if tensor._kind == WEAK:  # its text may serve as a key, so the value must be guarded
+        decide(tensor, float)
     for reader in current_mode().readers:
         reader.formatted(tensor)
     return _on_host(tensor)
@@ -112,48 +113,3 @@ def as_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
     if copy is False:
         raise ValueError("np.asarray: a tensor never shares its memory. Leave out copy=False.")
     return np.asarray(escape(tensor, "np.asarray()"), dtype)
-
-
-def _unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"{name} is not supported on tensors. Write it with ta functions, or call .numpy() "
-        "first if no derivative is needed."
-    )
-
-
-def dispatch_ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-    """Run a NumPy ufunc that met a tensor as the op of the same name."""
-    name = ufunc.__name__
-    if method != "__call__":
-        raise _unsupported(f"numpy.{name}.{method}")
-    if name not in FUNCTIONS:
-        raise _unsupported(f"numpy.{name}")
-    (out,) = kwargs.pop("out", (None,))
-    if kwargs:
-        raise _unsupported(f"numpy.{name} with {next(iter(kwargs))}=")
-    result = FUNCTIONS[name](*args)
-    if out is None:
-        return result
-    if not isinstance(out, np.ndarray):
-        return HOOKS["write_result"](name, out, result)
-    refuse_lost_derivative(result, f"{name} into a NumPy array", ".numpy()")
-    np.copyto(out, escape(result, "a write to a NumPy array"))
-    return out
-
-
-def dispatch_function(
-    tensor: Tensor, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
-) -> Any:
-    """Run a NumPy function that met a tensor as our function of the same name."""
-    name = f"{function.__module__}.{function.__name__}"
-    ours = FUNCTIONS.get(name.removeprefix("numpy."))
-    if ours is None:
-        raise _unsupported(name)
-    try:
-        return ours(*args, **kwargs)
-    except TypeError:
-        try:
-            signature(ours).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise _unsupported(f"{name} with these arguments ({mismatch})") from None
-        raise

@@ -13,6 +13,7 @@ from tensorad._backend.dtypes import PYTHON_SCALARS, DType
 from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core import protocols
+from tensorad._core.flat import Flat
 from tensorad._core.handle import ARRAY, COMPUTED, WEAK, Handle
 from tensorad._core.mode import current_mode
 from tensorad._core.node import CLOSED, SPENT, can_differentiate
@@ -23,10 +24,13 @@ Binary = Callable[["Tensor", Any], "Tensor"]
 _PYTHON_REALS = (bool, int, float)
 
 
+def _is_python_real(value: Any) -> bool:
+    return type(value) in _PYTHON_REALS or (isinstance(value, Tensor) and value._kind == WEAK)
+
+
 def _keep_weak(result: Tensor, other: Any) -> None:
     """Python's operators on Python floats give a Python float, so the result stays weak."""
-    is_real = type(other) in _PYTHON_REALS or (isinstance(other, Tensor) and other._kind == WEAK)
-    if is_real and result._array.dtype.kind == "f":
+    if _is_python_real(other) and result._array.dtype.kind == "f":
         result._kind = WEAK
         for reader in current_mode().readers:
             reader.float_arithmetic(result)
@@ -63,11 +67,12 @@ def _binary(name: str) -> tuple[Binary, Binary, Binary]:
     return plain, reflected, in_place
 
 
-def _equality(name: str) -> Any:
+def _comparison(name: str) -> Any:
     def method(self: Tensor, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return HOOKS["apply"](OPS[name], self, other)
+        result = HOOKS["apply"](OPS[name], self, other)
+        return bool(result) if self._kind == WEAK and _is_python_real(other) else result
 
     return method
 
@@ -146,6 +151,11 @@ class Tensor(Handle):
         return self._value().nbytes
 
     @property
+    def itemsize(self) -> int:
+        """The bytes that one element takes."""
+        return self.dtype.itemsize
+
+    @property
     def device(self) -> Device:
         """Where the elements live."""
         self._value()
@@ -214,7 +224,7 @@ class Tensor(Handle):
     @grad.setter
     def grad(self, value: Any) -> None:
         if value is not None:
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or value._stands_for_host_data():
                 value = HOOKS["tensor"](value, self.dtype, self.device)
             protocols.check_like("grad", value, self)
         self._set_grad(value)
@@ -256,6 +266,12 @@ class Tensor(Handle):
     def to(self, device: DeviceLike) -> Tensor:
         """Return this tensor if it is on `device`, else a differentiable copy there."""
         return HOOKS["to_device"](self, device)
+
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+        """The array API standard's name for `to`."""
+        if stream is not None:
+            raise NotImplementedError("to_device: stream= is not supported. Leave it out.")
+        return self.to(device)
 
     # Ways out
 
@@ -304,9 +320,33 @@ class Tensor(Handle):
 
     __repr__ = protocols.describe
     __array__ = protocols.as_numpy
-    __array_ufunc__ = protocols.dispatch_ufunc
-    __array_function__ = protocols.dispatch_function
-    __hash__ = object.__hash__
+    __pandas_priority__ = 5000  # above a DataFrame's, so that `column * tensor` comes to us
+
+    def __hash__(self) -> int:
+        return hash(protocols.decide(self, float)) if self._kind == WEAK else id(self) >> 4
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return HOOKS["array_ufunc"](ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return HOOKS["array_function"](function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return HOOKS["array_namespace"](api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return HOOKS["to_dlpack"](self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOOKS["dlpack_device"](self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle and copy the value, the device, the gradient and whether this is a leaf."""
@@ -327,17 +367,40 @@ class Tensor(Handle):
         """A view with the last two axes swapped."""
         return FUNCTIONS["matrix_transpose"](self)
 
-    def reshape(self, *shape: Any, copy: bool | None = None) -> Tensor:
+    @property
+    def real(self) -> Tensor:
+        """The real part. Of a complex tensor it is read-only, and does not follow later writes."""
+        return FUNCTIONS["real"](self)
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part. It is read-only, and does not follow later writes."""
+        return FUNCTIONS["imag"](self)
+
+    @property
+    def flat(self) -> Flat:
+        """The elements in C order, for indexing, assignment and iteration."""
+        return Flat(self)
+
+    def reshape(self, *shape: Any, **options: Any) -> Tensor:
         """Return the elements in another shape: a view where NumPy gives one, else a copy."""
-        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, copy=copy)
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Tensor:
         """Return a view with all the axes permuted, as in NumPy; `swapaxes` exchanges two."""
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Tensor:
+    def flatten(self, order: str = "C") -> Tensor:
         """Return a 1-d copy."""
-        return self.reshape(-1, copy=True)
+        return snapshot(self.ravel() if order == "C" else self.ravel(order))
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        """Sort in place, as in NumPy. `ta.sort` returns a new tensor."""
+        self[...] = _method("sort")(self, axis=axis, **options)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Tensor:
+        """The same as `ta.compress(condition, self, axis)`."""
+        return FUNCTIONS["compress"](condition, self, axis)
 
     def view(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuse, because NumPy and PyTorch give this name different meanings."""
@@ -360,18 +423,32 @@ class Tensor(Handle):
     any = _method("any")
     argmax = _method("argmax")
     argmin = _method("argmin")
+    argsort = _method("argsort")
     astype = _method("astype")
     clip = _method("clip")
+    choose = _method("choose")
+    conj = conjugate = _method("conjugate")
     copy = _method("copy")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
     max = _method("max")
     mean = _method("mean")
     min = _method("min")
+    nonzero = _method("nonzero")
     prod = _method("prod")
+    put = _method("put")
     ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
     squeeze = _method("squeeze")
     std = _method("std")
     sum = _method("sum")
     swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
     var = _method("var")
 
     # Operators
@@ -388,15 +465,25 @@ class Tensor(Handle):
     __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
     __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
-    __lt__, __gt__, _ = _binary("less")
-    __le__, __ge__, _ = _binary("less_equal")
-    __eq__ = _equality("equal")
-    __ne__ = _equality("not_equal")
+    __lt__ = _comparison("less")
+    __le__ = _comparison("less_equal")
+    __gt__ = _comparison("greater")
+    __ge__ = _comparison("greater_equal")
+    __eq__ = _comparison("equal")
+    __ne__ = _comparison("not_equal")
     __neg__ = _unary("negative")
     __pos__ = _unary("positive")
     __abs__ = _unary("absolute")
     __invert__ = _unary("invert")
-    del _
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(self.round()) if ndigits is None else self.round(ndigits)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def __matmul__(self, other: Any) -> Tensor:
         return FUNCTIONS["matmul"](self, other)

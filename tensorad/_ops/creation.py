@@ -67,13 +67,16 @@ class _Transfer(Op):
 transfer = _Transfer("transfer")
 
 
-def _tensors_in(data: Any) -> list[Tensor]:
+def tensors_in(data: Any) -> list[Tensor]:
     """Return the tensors in a nested list, looking at the type of each item only once."""
     found: list[Tensor] = []
     pending = [data] if isinstance(data, list | tuple) else []
     while pending:
         items = pending.pop()
-        if any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, items))):
+        kinds = set(map(type, items))
+        if any(issubclass(kind, np.ndarray) and hasattr(kind, "filled") for kind in kinds):
+            host_array("asarray", next(item for item in items if hasattr(item, "filled")))  # raises
+        if any(issubclass(kind, Tensor | list | tuple) for kind in kinds):
             found += [item for item in items if isinstance(item, Tensor)]
             pending += [item for item in items if isinstance(item, list | tuple)]
     return found
@@ -88,7 +91,7 @@ def convert(name: str, data: Any, dtype: Any, backend: Backend | None) -> Tensor
     """
     if isinstance(data, Tensor):
         return data if dtype is None else cast(data, checked_dtype(name, dtype))
-    if inside := _tensors_in(data):
+    if inside := tensors_in(data):
         backend = common_backend(name, inside)
         rows = [convert(name, row, dtype, backend) for row in data]
         return FUNCTIONS["stack"](rows)
@@ -181,7 +184,8 @@ def asarray(
     result = _placed("asarray", data, dtype, device)
     if copy is False and result is not data:
         raise ValueError("asarray: this conversion needs a copy. Leave out copy=False.")
-    if result is data and not copy and (data.shape or data._kind == ARRAY):
+    is_array = result is data and (data.shape or data._kind == ARRAY)
+    if is_array and not copy and not data._stands_for_host_data():
         return result
     return snapshot(result, ARRAY)
 
@@ -202,7 +206,7 @@ def stop_gradient(x: Any) -> Tensor:
 
 
 @numpy_function
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
     """Return `x` converted to `dtype`: an independent tensor, unless `copy` is false.
 
     Examples
@@ -210,14 +214,16 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
     >>> ta.astype(ta.tensor([1.5, 2.5]), ta.int64)
     tensor([1, 2])
     """
-    result = convert("astype", x, dtype, None)
+    result = _placed("astype", x, dtype, device)
     if result is x and not copy:
         return result
     return snapshot(result, ARRAY if getattr(x, "_kind", ARRAY) == ARRAY else COMPUTED)
 
 
-def copy_of(x: Any) -> Tensor:
+def copy_of(x: Any, order: str = "K") -> Tensor:
     """Return an independent tensor of the same value. The buffer is copied on the first write."""
+    if order not in ("K", "A", "C"):
+        raise NotImplementedError(f"copy: order={order!r} is not supported: tensors are C-ordered.")
     return snapshot(as_tensor("copy", x), ARRAY)
 
 
@@ -284,7 +290,13 @@ def empty(shape: Any, dtype: Any = None, *, device: DeviceLike | None = None) ->
 
 @numpy_function
 def full_like(
-    x: Any, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike | None = None
+    x: Any,
+    /,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    shape: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """Return `fill_value` in the shape of `x`, and by default in its dtype and on its device.
 
@@ -295,25 +307,37 @@ def full_like(
     """
     x = as_tensor("full_like", x)
     dtype = x.dtype if dtype is None else dtype
-    return _filled("full_like", x.shape, fill_value, dtype, x.device if device is None else device)
+    return _filled(
+        "full_like",
+        x.shape if shape is None else shape,
+        fill_value,
+        dtype,
+        x.device if device is None else device,
+    )
 
 
 @numpy_function
-def zeros_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+def zeros_like(
+    x: Any, /, dtype: Any = None, *, shape: Any = None, device: DeviceLike | None = None
+) -> Tensor:
     """Return zeros like `x`; see `full_like`."""
-    return full_like(x, 0, dtype, device=device)
+    return full_like(x, 0, dtype, shape=shape, device=device)
 
 
 @numpy_function
-def ones_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+def ones_like(
+    x: Any, /, dtype: Any = None, *, shape: Any = None, device: DeviceLike | None = None
+) -> Tensor:
     """Return ones like `x`; see `full_like`."""
-    return full_like(x, 1, dtype, device=device)
+    return full_like(x, 1, dtype, shape=shape, device=device)
 
 
 @numpy_function
-def empty_like(x: Any, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Tensor:
+def empty_like(
+    x: Any, /, dtype: Any = None, *, shape: Any = None, device: DeviceLike | None = None
+) -> Tensor:
     """Return a tensor like `x` to be filled in; see `empty`."""
-    return full_like(x, 0, dtype, device=device)
+    return full_like(x, 0, dtype, shape=shape, device=device)
 
 
 def _number(value: Any) -> Any:

@@ -112,7 +112,11 @@ class Scatter(Update):
         layout, xp = params["layout"], backend.xp
         target = backend.window(root, layout)
         if self.adds:
-            xp.add.at(target, tuple(indices), value)
+            if backend is CPU or root.dtype.kind != "c":
+                xp.add.at(target, tuple(indices), value)
+            else:  # CuPy has no atomic addition of complex numbers
+                xp.add.at(target.real, tuple(indices), value.real)
+                xp.add.at(target.imag, tuple(indices), value.imag)
             return root
         if backend is not CPU and getattr(value, "size", 1) > 1:
             # A GPU writes in no fixed order, so give every write the value of the last one.

@@ -14,10 +14,11 @@ from tensorad._core.registry import hook
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import convert, stop_gradient
 from tensorad._ops.elementwise import where
-from tensorad._ops.gather import gather, index_shape, scatter
+from tensorad._ops.gather import gather, index_shape, scatter, scatter_add
 from tensorad._ops.keys import Selection, select
 from tensorad._ops.pointwise import cast, copy
 from tensorad._ops.views import (
+    add_view,
     expanded,
     is_tracked,
     layout_of,
@@ -95,8 +96,21 @@ def _fitted(name: str, value: Tensor, shape: Shape) -> Tensor:
     return reshaped(value, sizes)
 
 
-def _write(name: str, x: Tensor, selection: Selection, value: Any) -> None:
-    """Give the root of `x` a new value, in which the selected elements are `value`."""
+def add_at(name: str, x: Tensor, key: Any, value: Any, subtract: bool) -> None:
+    """Add `value` to `x[key]`, or subtract it, once for each time that the key names an element."""
+    root = root_of(x)
+    value = convert(name, value, None, root._backend)
+    if (
+        not np.can_cast(value.dtype, x.dtype, "same_kind")
+        and value.dtype.kind + x.dtype.kind != "iu"
+    ):
+        raise TypeError(f"{name}: {value.dtype} values cannot be added in place to {x.dtype} ones.")
+    value = snapshot(_conformed(name, value, root))
+    _write(name, x, select(x, key, writing=True), -value if subtract else value, adds=True)
+
+
+def _write(name: str, x: Tensor, selection: Selection, value: Any, adds: bool = False) -> None:
+    """Give the root of `x` a new value, in which the selected elements are, or gain, `value`."""
     root, layout = root_of(x), selection.layout
     tracked = current_mode().grad and not (x._view is not None and x._view.is_data)
     if x._view is not None and x._view.read_only:
@@ -129,15 +143,19 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any) -> None:
 
     # What an untracked write leaves of a computed tensor is still differentiable.
     if (grad := not root._is_leaf()) == current_mode().grad:
-        _store(root, layout, selection.indices, value)
+        _store(root, layout, selection.indices, value, adds)
     else:
         with switch(grad=grad):
-            _store(root, layout, selection.indices, value)
+            _store(root, layout, selection.indices, value, adds)
 
 
-def _store(root: Tensor, layout: Layout, indices: tuple[Tensor, ...], value: Tensor) -> None:
+def _store(
+    root: Tensor, layout: Layout, indices: tuple[Tensor, ...], value: Tensor, adds: bool
+) -> None:
     if indices:
-        overwrite(scatter, root, value, *indices, layout=layout)
+        overwrite(scatter_add if adds else scatter, root, value, *indices, layout=layout)
+    elif adds:
+        overwrite(add_view, root, value, layout=layout)
     elif layout.shape == value.shape and layout == contiguous(root._array.shape):
         root._rebind(snapshot(value))
     else:

@@ -11,10 +11,10 @@ from tensorad._backend.dtypes import INDEX
 from tensorad._backend.layout import Layout
 from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.handle import ARRAY
-from tensorad._core.protocols import escape
 from tensorad._core.tensor import Tensor
-from tensorad._ops.creation import convert
+from tensorad._ops.creation import convert, tensors_in
 from tensorad._ops.gather import checked_index, index_shape
+from tensorad._ops.masks import nonzero
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import layout_of
 
@@ -161,6 +161,7 @@ def _index_arrays(item: Any, array: Tensor, axis: int, sizes: tuple[int, ...]) -
             f"index: a mask of shape {array.shape} does not match the sizes {sizes} of the axes "
             f"from {axis} on."
         )
-    is_host = isinstance(item, np.ndarray)
-    mask = item if is_host else escape(array, "a boolean mask", copy=False)
-    return [convert("index", row, INDEX, array._backend) for row in np.atleast_1d(mask).nonzero()]
+    if isinstance(item, np.ndarray | list | bool) and not tensors_in(item):
+        rows = np.atleast_1d(item).nonzero()
+        return [convert("index", row, INDEX, array._backend) for row in rows]
+    return list(nonzero(array if array.ndim else array[None]))

@@ -29,22 +29,6 @@ def test_value_and_gradient(call, device):
     np.testing.assert_allclose(ta.grad(lambda x: call(x).sum())(X).numpy(), expected, 1e-7, 1e-7)
 
 
-@pytest.mark.parametrize(
-    ("call", "name"),
-    [
-        (np.packbits, "numpy.packbits"),
-        (np.spacing, "numpy.spacing"),
-        (lambda x: np.add.reduceat(x, [0]), "numpy.add.reduceat"),
-        (lambda x: np.sin(x, where=False), "numpy.sin with where="),
-        (lambda x: np.sum(x, initial=1), "numpy.sum with these arguments"),
-        (lambda x: np.reshape(x, -1, order="F"), "numpy.reshape with these arguments"),
-    ],
-)
-def test_unsupported_names_itself(call, name):
-    with pytest.raises(TypeError, match=name):
-        call(ta.tensor(X))
-
-
 def test_a_constant_tensor_may_be_added_into_an_array():
     array = same = np.ones(2)
     array += ta.tensor([1.0, 2.0])

@@ -1,9 +1,10 @@
 """The stand-in is no kinder than CuPy, and offers nothing that the installed CuPy lacks."""
 
+import ast
 import inspect
 import re
 import sys
-from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -72,11 +73,19 @@ def assert_arguments_exist(function, real_names, where):
 def test_every_name_and_argument_exists_in_the_real_cupy():
     checked = set(compare(standin.new_cupy(), installed_cupy(), "cupy"))
     assert checked >= {"cupy.copyto", "cupy.ndarray.__add__", "cupy.cuda.MemoryPool.malloc"}
-    for name in ("cupyx.scipy.linalg", "cupyx.scipy.special"):
-        import_module(name)
-    assert "cupyx.scipy.special" in set(
-        compare(standin.new_cupyx()["cupyx"], sys.modules["cupyx"], "cupyx")
-    )
+
+
+@pytest.mark.nvrtc
+def test_every_name_exists_in_the_real_cupyx():
+    """Its SciPy modules cannot be imported without cuBLAS, so their source is read instead."""
+    site = Path(installed_cupy().__file__).parents[1]
+    for name, module in standin.new_cupyx().items():
+        source = ast.parse(site.joinpath(*name.split("."), "__init__.py").read_text())
+        real = {
+            node.asname or node.name for node in ast.walk(source) if isinstance(node, ast.alias)
+        }
+        ours = {n for n, member in vars(module).items() if callable(member) and n[0] != "_"}
+        assert ours <= real, name
 
 
 @pytest.mark.nvrtc

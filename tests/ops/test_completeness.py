@@ -1,14 +1,17 @@
 """No op or public function lacks a record, and no op lacks a derivative."""
 
 import sys
+from functools import update_wrapper
+from inspect import unwrap
 
 import numpy as np
 import pytest
 
 import tensorad as ta
+from tensorad import _linalg, _routines
 from tensorad._core.mode import Reader, switch
 from tensorad._core.op import OPS, Op
-from tensorad._ops import creation, elementwise, matmul, reduction, shape
+from tensorad._ops import creation, elementwise, masks, matmul, reduction, shape
 from tests.ops.record import as_tensors, quietly
 from tests.ops.table import RECORDS
 
@@ -28,7 +31,9 @@ class Census(Reader):
     def ignore(self, *args, **kwargs):
         pass
 
-    created = touch = grad_accessed = branched = escaped = formatted = float_arithmetic = ignore
+    failed = created = touch = grad_accessed = branched = escaped = formatted = float_arithmetic = (
+        ignore
+    )
 
 
 @pytest.fixture(scope="module")
@@ -61,22 +66,30 @@ def test_every_floating_op_has_a_derivative(ops_run):
     assert lacking == WITHOUT_DERIVATIVE
 
 
+def public_functions():
+    """Return each public function of arrays, by its module and name."""
+    families = (creation, elementwise, masks, matmul, reduction, shape, _linalg, _routines)
+    places = [(ta, name) for family in families for name in family.__all__]
+    places += [
+        (module, name) for module in (ta.linalg, ta.fft, ta.special) for name in module.__all__
+    ]
+    return {place: f for place in places if not isinstance(f := getattr(*place), type)}
+
+
 def test_every_public_function_has_a_record(monkeypatch):
-    names = [n for m in (creation, elementwise, matmul, reduction, shape) for n in m.__all__]
-    assert set(names) <= set(ta.__all__)
-    functions, called = {name: getattr(ta, name) for name in names}, set()
-    for name, function in functions.items():
+    functions, called = public_functions(), set()
+    for place, function in functions.items():
 
         def spy(*args, function=function, **kwargs):
-            called.add(function)  # an alias is the same object, so one record serves both names
+            called.add(unwrap(function))  # one record serves every name of a function
             return function(*args, **kwargs)
 
-        monkeypatch.setattr(ta, name, spy)
+        monkeypatch.setattr(*place, update_wrapper(spy, function))
     with quietly():
         for record in RECORDS:
             if (args := next(record.samples(), None)) is not None:
                 record.ours(*as_tensors(args))
-    assert [name for name, function in functions.items() if function not in called] == []
+    assert [name for (_, name), f in functions.items() if unwrap(f) not in called] == []
 
 
 def test_an_alias_is_an_alias_in_numpy_too():

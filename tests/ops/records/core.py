@@ -199,6 +199,13 @@ def _overlapping(xp, x):
     return x
 
 
+def _accumulated(xp, x, values):
+    x = x.copy()
+    np.add.at(x, [2, 0, 2], values)
+    np.subtract.at(x.T, (slice(1, None), 1), x[0, 1:].copy())
+    return x
+
+
 INDEXING = [
     *[use(f"x[{text}]", lambda xp, x, key=key: x[key]) for text, (key, _) in KEYS.items()],
     *[written(f"x[{text}] = v", key, shape) for text, (key, shape) in KEYS.items()],
@@ -212,6 +219,17 @@ INDEXING = [
     use("x[x > 0]", lambda xp, x: x[x > 0], ANY_SHAPE, dtypes=REALS),
     use("x[x > 1] = 1", _masked_fill, ANY_SHAPE, dtypes=REALS),
     use("recurrence", _recurrence),
+    use(
+        "nonzero", lambda xp, x: xp.stack(xp.nonzero(x > 0)), [*CUBE, [(0, 2)], [()]], dtypes=REALS
+    ),
+    use("argwhere", lambda xp, x: xp.argwhere(x > 0), ANY_SHAPE, dtypes=FLOATS),
+    call("flatnonzero", ANY_SHAPE),
+    use(
+        "add.at",
+        _accumulated,
+        [[(3, 4), (3, 4)], [(3, 4), ()]],
+        dtypes=("float64", "float32", "int64", "complex128"),
+    ),
     use("overlapping writes", _overlapping),
 ]
 

@@ -1,0 +1,39 @@
+"""Prints functions.md, the table of array functions, from the code. `make docs` runs it."""
+
+import inspect
+
+import tensorad as ta
+from tensorad._core.registry import FUNCTIONS
+
+NOT_ARRAY_FUNCTIONS = ("tensorad._autodiff", "tensorad._backend", "tensorad._compiler")
+HEADER = """\
+# Functions
+
+Every array function in `ta`. `make docs` generates this page from the code.
+
+Each follows NumPy and the array API standard (2024.12), or in `special` SciPy. Each differentiates
+wherever its result is floating, runs on both devices and compiles. The last column says whether
+NumPy's or SciPy's own function of that name takes tensors too. See [limits.md](limits.md) for where
+they differ.
+
+| Function | Does | Dispatched |
+|---|---|---|"""
+
+
+def rows():
+    dispatched = {inspect.unwrap(function) for function in FUNCTIONS.values()}
+    for module in (ta, ta.linalg, ta.fft, ta.special):
+        prefix, names = f"{module.__name__}.".removeprefix("tensorad."), {}
+        for name in sorted(module.__all__):
+            function = inspect.unwrap(getattr(module, name))
+            if inspect.isfunction(function) and not function.__module__.startswith(
+                NOT_ARRAY_FUNCTIONS
+            ):
+                names.setdefault(function, []).append(f"`{prefix}{name}`")
+        for function, aliases in names.items():
+            summary = inspect.getdoc(function).splitlines()[0].replace("|", r"\|")
+            yield f"| {', '.join(aliases)} | {summary} | {'yes' if function in dispatched else ''} |"
+
+
+if __name__ == "__main__":
+    print(HEADER, *rows(), sep="\n")

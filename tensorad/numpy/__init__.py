@@ -1,0 +1,33 @@
+"""NumPy, with tensors for arrays: `import tensorad.numpy as np`.
+
+Every name means what it means in NumPy. A function that tensorad has is differentiable. Any other
+runs in NumPy on the tensors' values, and raises if that would lose a derivative.
+
+Examples
+--------
+>>> import tensorad.numpy as np
+>>> def f(x):
+...     y = np.zeros(2)
+...     y[1] = x * x
+...     return np.sum(y)
+>>> ta.grad(f)(3.0)
+tensor(6.)
+"""
+
+import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import numpy as _numpy
+
+from tensorad._interop import drop_in as _drop_in
+
+if _TYPE_CHECKING:
+    from numpy import *
+else:
+    _public = vars(_sys.modules["tensorad"])
+    ndarray = _drop_in.ndarray
+    r_, c_ = _drop_in.Joiner("r_"), _drop_in.Joiner("c_")
+    linalg = _drop_in.submodule(__name__, _numpy.linalg, _public)
+    fft = _drop_in.submodule(__name__, _numpy.fft, _public)
+    random = _drop_in.submodule(__name__, _numpy.random, _public)
+    _drop_in.fill(_sys.modules[__name__], _numpy, _public)
