@@ -24,9 +24,12 @@ def largest(x: Any, *axes: int) -> Any:
     return max_op(abs(x), axes=tuple([x.ndim + axis for axis in axes]), keepdims=True)
 
 
-def rounding(values: Any, size: int) -> Any:
-    """Return the error to expect in the eigenvalues or singular values of a matrix of `size`."""
-    return largest(as_row(values), -1) * (4 * size * float(np.finfo(values.dtype).eps))
+def rounding(x: Any, axis: int, size: int) -> Any:
+    """Return the error to expect along `axis` of `x`, a factor of a matrix with `size` rows.
+
+    The worst case grows like `size`, but so wide a margin would take real gaps for ties.
+    """
+    return largest(x, axis) * ((8 + 2 * size**0.5) * float(np.finfo(x.dtype).eps))
 
 
 def nan_where(condition: Any, otherwise: float, dtype: DType) -> Any:

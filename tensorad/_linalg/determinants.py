@@ -64,6 +64,19 @@ def _cofactors_by_svd(backend: Backend, a: Array, direction: Array | None = None
     return xp.where(is_finite, xp.matmul(left, vh) * phase[..., None], np.nan)
 
 
+def _balanced_cofactors(backend: Backend, a: Array) -> Array:
+    """Scale the rows and columns first, or the SVD would lose those that are small."""
+    xp = backend.xp
+    logs: Array = 0
+    for axis in _MATRIX_AXES:
+        sizes = abs(a).max(axis=axis, keepdims=True)
+        sizes = xp.where(sizes == 0, 1, sizes)
+        a, own = a / sizes, xp.log(sizes)
+        logs = logs + (own.sum(axis=_MATRIX_AXES, keepdims=True) - own)
+    cofactors = _cofactors_by_svd(backend, a)
+    return xp.where(cofactors == 0, 0, cofactors * xp.exp(logs))
+
+
 class _OfMatrix(Op):
     """A function of a stack of square matrices, whose LU factors may follow it."""
 
@@ -104,7 +117,7 @@ class _Cofactors(_OfMatrix):
                 if (in_range & (condition < float(limits.eps) ** -0.5)).all():
                     xp.multiply(out, value[..., None, None], out=out)
                     return
-            xp.copyto(out, _cofactors_by_svd(backend, a))
+            xp.copyto(out, _balanced_cofactors(backend, a))
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [curvature_op(saved[0], g)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from tensorad._backend.dtypes import INDEX
+from tensorad._backend.dtypes import FLOAT64, INDEX
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
 from tensorad._core.op import OUTPUT, Op, Spec
@@ -16,11 +16,11 @@ from tensorad._core.tensor import Tensor
 from tensorad._linalg.bases import nan_where
 from tensorad._linalg.matrices import adjoint, as_column, as_factor, as_row, product
 from tensorad._linalg.norms import squared_sizes
-from tensorad._linalg.operands import factorable, promoted, tensors
+from tensorad._linalg.operands import factorable, tensors
 from tensorad._linalg.spectral import general_form, singular_values_op, svd_op
 from tensorad._ops.creation import as_tensor, stop_gradient, zeros
 from tensorad._ops.elementwise import where
-from tensorad._ops.pointwise import cast, conj_of
+from tensorad._ops.pointwise import cast, conj_of, fit
 from tensorad._ops.views import reshaped
 
 _NOT_GIVEN: Any = object()
@@ -50,7 +50,7 @@ class _PseudoInverse(Op):
         p = product(y, adjoint(g))
         part = product(adjoint(y), p - adjoint(p) - product(p, product(y, a)))
         part = part + product(adjoint(g) - product(a, p), product(y, adjoint(y)))
-        return [conj_of(part.mT if is_wide else part) * saved[2]]
+        return [fit(conj_of(part.mT if is_wide else part) * saved[2], inputs[0])]
 
 
 pinv_op = _PseudoInverse("pinv")
@@ -115,7 +115,9 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
             f"lstsq: a has shape {a.shape} and b has shape {b.shape}, expected (m, n) with (m,) "
             "or (m, k). For a stack of matrices, use pinv(a) @ b."
         )
-    a, b = promoted("lstsq", factorable("lstsq", a), factorable("lstsq", b))
+    dtype = np.promote_types(factorable("lstsq", a).dtype, factorable("lstsq", b).dtype)
+    # NumPy works in double precision, which also sets the default cutoff.
+    a, b = (cast(x, np.promote_types(dtype, FLOAT64)) for x in (a, b))
     if rcond is None:
         rcond = _default_tolerance(a)
     elif not 0 < rcond < 1:  # LAPACK then takes the unit roundoff
@@ -127,7 +129,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
         residuals = squared_sizes(columns - product(a, x)).sum(0)
     else:
         residuals = zeros(0, s.dtype, device=a.device)
-    return reshaped(x, (n, *b.shape[1:])), residuals, rank, s
+    real = np.finfo(dtype).dtype
+    return reshaped(cast(x, dtype), (n, *b.shape[1:])), cast(residuals, real), rank, cast(s, real)
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:

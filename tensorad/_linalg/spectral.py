@@ -79,7 +79,7 @@ class _Eigh(Op):
             of_v = conj_of(g[1])
             used = in_use(g[0], [of_v]) if 0 in g else None
             turn, gaps = skew(product(adjoint(v), of_v)), as_row(w) - as_column(w)
-            inner = rotation(turn, gaps, rounding(w, w.shape[-1]), [of_v], used) * 0.5
+            inner = rotation(turn, gaps, rounding(as_row(w), -1, w.shape[-1]), [of_v], used) * 0.5
             left = product(v, inner + select(eye_for(v), as_row(g[0]), 0) if 0 in g else inner)
         else:
             left = v * as_row(g[0])
@@ -127,7 +127,7 @@ class _SVD(Op):
         if not cotangents:
             return [conj_of(product(u * as_row(g[1]), adjoint(v)))]
 
-        noise = rounding(s, max(inputs[0].shape[-2:]))
+        noise = rounding(as_row(s), -1, max(inputs[0].shape[-2:]))
         used = in_use(g[1], cotangents) if 1 in g else None
         in_u = None if of_u is None else product(adjoint(u), of_u)
         in_v = None if of_v is None else product(adjoint(v), of_v)
@@ -191,7 +191,9 @@ def eigh(a: Any, UPLO: str = "L") -> EighResult:
 
     Repeated eigenvalues do no harm if the function leaves them and their vectors alone, or uses
     no eigenvalue and only the space that their vectors span. Otherwise the gradient is NaN, as it
-    is for a function of a complex vector's phase. Use is judged by nonzero cotangents.
+    is for a function of a complex vector's phase. Use is judged by nonzero cotangents, and where
+    those of both results are all zero, everything counts as used. So `v * f(w) @ v.T` can
+    miss the term of a tie at which f is exactly 0, if that tie's own cotangents are exactly 0.
 
     Examples
     --------

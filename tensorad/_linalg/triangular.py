@@ -12,7 +12,7 @@ from tensorad._core.node import Node
 from tensorad._core.op import OPS, OUTPUT, Op, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._linalg import library
-from tensorad._linalg.bases import largest, leading_columns, nan_where
+from tensorad._linalg.bases import largest, leading_columns, nan_where, rounding
 from tensorad._linalg.matrices import (
     adjoint,
     as_row,
@@ -99,7 +99,7 @@ class _QR(Op):
         return [conj_of(OPS["concatenate"](*parts, axis=q.ndim - 1, sizes=(k, n - k)))]
 
     def _of_tall(self, q: Any, r: Any, of_q: Any, of_r: Any) -> Any:
-        noise = largest(r, -2) * (4 * q.shape[-2] * float(np.finfo(r.dtype).eps))
+        noise = rounding(r, -2, q.shape[-2])
         is_deficient = largest(abs(as_row(diagonal_of(r))) <= noise, -1)
         inner = from_lower(product(r, adjoint(of_r)) - product(adjoint(of_q), q))
         part = _divided(select(is_deficient, eye_for(r), r), of_q + product(q, inner), self.name)
