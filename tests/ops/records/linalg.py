@@ -49,6 +49,12 @@ def svd(xp, a):
     return joined(xp, s, u @ vh, abs(u) ** 2, xp.linalg.svdvals(a))
 
 
+def cofactors(xp, a):
+    if xp is ta:
+        return ta.grad(lambda a: ta.linalg.det(a).sum())(a)
+    return np.linalg.det(a)[..., None, None] * np.linalg.inv(a).mT
+
+
 def triangular(solver, a, b):
     return solver(a, b, lower=True) + solver(a, b, "T", unit_diagonal=True)
 
@@ -75,6 +81,7 @@ RECORDS = [
     ),
     linalg("inv", lambda xp, a: xp.linalg.inv(a), SQUARE),
     linalg("det", lambda xp, a: joined(xp, xp.linalg.det(a), *xp.linalg.slogdet(a)), SQUARE),
+    linalg("det's gradient", cofactors, SQUARE[:2], dtypes=("float64", "float32")),
     linalg(
         "cholesky",
         lambda xp, a: xp.linalg.cholesky(a) + 2 * xp.linalg.cholesky(a, upper=True),
