@@ -16,14 +16,14 @@ from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.op import OPS, OUTPUT, Op, Spec
 from tensorad._core.registry import FUNCTIONS, numpy_function
-from tensorad._core.tensor import Tensor, snapshot
-from tensorad._ops.creation import as_tensor
-from tensorad._ops.elementwise import absolute, sqrt, square
-from tensorad._ops.pointwise import cast, scale
-from tensorad._ops.shape import Axes, one_axis, several_axes
-from tensorad._ops.views import permuted, reshaped, view
+from tensorad._core.tensor import Tensor, is_scalar, snapshot
+from tensorad._ops.creation import as_tensor, convert
+from tensorad._ops.elementwise import absolute, maximum, select, sqrt, square
+from tensorad._ops.pointwise import broadcast_shapes, cast, copy, scale
+from tensorad._ops.shape import Axes, one_axis, refuse_out, several_axes
+from tensorad._ops.views import expanded, permuted, reshaped, view
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"]
 
@@ -160,13 +160,45 @@ def _sorted_axes(name: str, x: Tensor, axis: Axes | None) -> Shape:
     return tuple(sorted(several_axes(name, axis, x.ndim)))
 
 
-def _accumulate(op: Reduction, x: Any, axis: Axes | None, dtype: Any, keepdims: bool) -> Tensor:
-    x = as_tensor(op.name, x)
+def widened(name: str, x: Tensor, dtype: Any) -> Tensor:
+    """Return `x` in the dtype that NumPy adds and multiplies it in, unless `dtype` names one."""
     if dtype is not None:
-        x = cast(x, checked_dtype(op.name, dtype))
-    elif x.dtype.kind in "biu":
-        x = cast(x, np.dtype(np.uint64) if x.dtype.kind == "u" else INDEX)
-    return apply(op, x, axes=_sorted_axes(op.name, x, axis), keepdims=bool(keepdims))
+        return cast(x, checked_dtype(name, dtype))
+    if x.dtype.kind in "biu":
+        return cast(x, np.dtype(np.uint64) if x.dtype.kind == "u" else INDEX)
+    return x
+
+
+def _mask(name: str, x: Tensor, where: Any) -> Tensor:
+    """Return a reduction's `where` in the shape of `x`."""
+    mask = as_tensor(name, where, x)
+    if mask.dtype != BOOL and hasattr(where, "dtype"):
+        raise TypeError(f"{name}: where has dtype {mask.dtype}, expected bool. Use where != 0.")
+    if broadcast_shapes(name, [x.shape, mask.shape]) != x.shape:
+        raise ValueError(f"{name}: where has shape {mask.shape}, which does not fit {x.shape}.")
+    return expanded(cast(mask, BOOL), x.shape)
+
+
+def _initial(name: str, x: Tensor, initial: Any) -> Tensor:
+    start = convert(name, initial, x.dtype, x._backend)
+    if start.shape:
+        raise ValueError(f"{name}: initial has shape {start.shape}, expected a scalar.")
+    return start.to(x.device) if is_scalar(initial) else start
+
+
+def _accumulate(
+    op: Reduction, x: Any, axis: Axes | None, dtype: Any, out: None, keepdims: bool, initial: Any,
+    where: Any,
+) -> Tensor:  # fmt: skip
+    if out is not None:
+        refuse_out(op.name, out)
+    x = widened(op.name, as_tensor(op.name, x), dtype)
+    if where is not True:
+        x = apply(select, _mask(op.name, x, where), x, bool(op.fold.identity))
+    result: Tensor = apply(op, x, axes=_sorted_axes(op.name, x, axis), keepdims=bool(keepdims))
+    if initial is None:
+        return result
+    return apply(OPS[op.fold.__name__], _initial(op.name, x, initial), result)
 
 
 def _refuse_empty(name: str, x: Tensor, axes: Sequence[int]) -> None:
@@ -174,14 +206,27 @@ def _refuse_empty(name: str, x: Tensor, axes: Sequence[int]) -> None:
         raise ValueError(f"{name}: shape {x.shape} has no elements along the reduced axes.")
 
 
-def _extreme(op: Reduction, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+def _extreme(
+    op: Reduction, x: Any, axis: Axes | None, out: None, keepdims: bool, initial: Any, where: Any
+) -> Tensor:
+    refuse_out(op.name, out)
     x = as_tensor(op.name, x)
     axes = _sorted_axes(op.name, x, axis)
-    _refuse_empty(op.name, x, axes)
-    return apply(op, x, axes=axes, keepdims=bool(keepdims))
+    if initial is None:
+        if where is not True:
+            raise ValueError(f"{op.name}: where may leave no elements, so it needs initial= too.")
+        _refuse_empty(op.name, x, axes)
+        return apply(op, x, axes=axes, keepdims=bool(keepdims))
+    start = _initial(op.name, x, initial)
+    if where is not True:
+        x = apply(select, _mask(op.name, x, where), x, start)
+    if not x.size:
+        return copy(start, shape=reduced_shape(x.shape, axes, keepdims), dtype=x.dtype)
+    return apply(OPS[op.fold.__name__], start, apply(op, x, axes=axes, keepdims=bool(keepdims)))
 
 
-def _position(op: ArgExtreme, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _position(op: ArgExtreme, x: Any, axis: int | None, out: None, keepdims: bool) -> Tensor:
+    refuse_out(op.name, out)
     x = as_tensor(op.name, x)
     axes = _sorted_axes(op.name, x, axis if axis is None else one_axis(op.name, axis, x.ndim or 1))
     _refuse_empty(op.name, x, axes)
@@ -191,7 +236,14 @@ def _position(op: ArgExtreme, x: Any, axis: int | None, keepdims: bool) -> Tenso
 
 @numpy_function
 def sum(
-    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Tensor:
     """Return the sum over `axis`, by default over all elements.
 
@@ -200,12 +252,19 @@ def sum(
     >>> ta.sum([[1, 2], [3, 4]], axis=0)
     tensor([4, 6])
     """
-    return _accumulate(sum_op, x, axis, dtype, keepdims)
+    return _accumulate(sum_op, x, axis, dtype, out, keepdims, initial, where)
 
 
 @numpy_function
 def prod(
-    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Tensor:
     """Return the product over `axis`. Its derivatives are right where factors are zero.
 
@@ -214,11 +273,19 @@ def prod(
     >>> ta.grad(ta.prod)(np.array([2.0, 0.0, 5.0]))
     tensor([ 0., 10.,  0.])
     """
-    return _accumulate(prod_op, x, axis, dtype, keepdims)
+    return _accumulate(prod_op, x, axis, dtype, out, keepdims, initial, where)
 
 
 @numpy_function
-def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def max(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
     """Return the largest element over `axis`. Ties share the gradient equally.
 
     Examples
@@ -226,37 +293,67 @@ def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tenso
     >>> ta.grad(ta.max)(np.array([3.0, 1.0, 3.0]))
     tensor([0.5, 0. , 0.5])
     """
-    return _extreme(max_op, x, axis, keepdims)
+    return _extreme(max_op, x, axis, out, keepdims, initial, where)
 
 
 @numpy_function
-def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def min(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
     """Return the smallest element over `axis`. Ties share the gradient equally."""
-    return _extreme(min_op, x, axis, keepdims)
+    return _extreme(min_op, x, axis, out, keepdims, initial, where)
 
 
 @numpy_function
-def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(
+    x: Any, /, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Tensor:
     """Return the first position of the largest element along `axis`, or in the flattened array."""
-    return _position(_argmax, x, axis, keepdims)
+    return _position(_argmax, x, axis, out, keepdims)
 
 
 @numpy_function
-def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(
+    x: Any, /, axis: int | None = None, out: None = None, *, keepdims: bool = False
+) -> Tensor:
     """Return the first position of the smallest element along `axis`, or in the flattened array."""
-    return _position(_argmin, x, axis, keepdims)
+    return _position(_argmin, x, axis, out, keepdims)
 
 
 @numpy_function
-def any(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def any(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Tensor:
     """Return whether any element over `axis` is true."""
-    return sum(cast(as_tensor("any", x), BOOL), axis, keepdims=keepdims) != 0
+    refuse_out("any", out)
+    return sum(cast(as_tensor("any", x), BOOL), axis, keepdims=keepdims, where=where) != 0
 
 
 @numpy_function
-def all(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def all(
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Tensor:
     """Return whether every element over `axis` is true."""
-    return sum(as_tensor("all", x) == 0, axis, keepdims=keepdims) == 0
+    refuse_out("all", out)
+    return sum(as_tensor("all", x) == 0, axis, keepdims=keepdims, where=where) == 0
 
 
 def _for_statistics(name: str, x: Any, axis: Axes | None, dtype: Any) -> tuple[Tensor, int, DType]:
@@ -271,7 +368,14 @@ def _for_statistics(name: str, x: Any, axis: Axes | None, dtype: Any) -> tuple[T
 
 @numpy_function
 def mean(
-    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+    x: Any,
+    /,
+    axis: Axes | None = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Tensor:
     """Return the mean over `axis`, by default over all elements.
 
@@ -281,6 +385,12 @@ def mean(
     tensor(3.)
     """
     x, count, dtype = _for_statistics("mean", x, axis, dtype)
+    if out is not None:
+        refuse_out("mean", out)
+    if where is not True:
+        mask = _mask("mean", x, where)
+        total = sum(x, axis, keepdims=keepdims, where=mask)
+        return cast(total / sum(mask, axis, keepdims=keepdims), dtype)
     if x.dtype.kind not in "fc":
         return cast(sum(x, axis, keepdims=keepdims) / count, dtype)
     axes = _sorted_axes("mean", x, axis)
@@ -293,20 +403,29 @@ def var(
     /,
     axis: Axes | None = None,
     dtype: Any = None,
-    *,
+    out: None = None,
     ddof: float = 0,
-    correction: float = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: float = 0,
 ) -> Tensor:
     """Return the variance over `axis`, dividing by the count less `ddof` (or `correction`)."""
     if ddof and correction:
         raise ValueError("var: ddof and correction mean the same. Give only one.")
     x, count, dtype = _for_statistics("var", x, axis, dtype)
-    deviation = x - mean(x, axis, keepdims=True)
+    refuse_out("var", out)
+    deviation = x - mean(x, axis, keepdims=True, where=where)
     if dtype.kind == "c":
         deviation, dtype = absolute(deviation), np.finfo(dtype).dtype
-    freedom = builtins.max(count - ddof - correction, 0)
-    return cast(sum(square(deviation), axis, keepdims=keepdims) / freedom, dtype)
+    freedom: Any
+    if where is True:
+        freedom = builtins.max(count - ddof - correction, 0)
+    else:
+        freedom = maximum(
+            sum(_mask("var", x, where), axis, keepdims=keepdims) - ddof - correction, 0
+        )
+    return cast(sum(square(deviation), axis, keepdims=keepdims, where=where) / freedom, dtype)
 
 
 @numpy_function
@@ -315,13 +434,16 @@ def std(
     /,
     axis: Axes | None = None,
     dtype: Any = None,
-    *,
+    out: None = None,
     ddof: float = 0,
-    correction: float = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: float = 0,
 ) -> Tensor:
     """Return the standard deviation over `axis`; see `var`. Its gradient is 0 where it is 0."""
-    return sqrt(var(x, axis, dtype, ddof=ddof, correction=correction, keepdims=keepdims))
+    refuse_out("std", out)
+    return sqrt(var(x, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
 
 
 FUNCTIONS.update(amax=max, amin=min)

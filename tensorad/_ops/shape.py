@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.dtypes import checked_dtype
 from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply, common_backend, overwrite
@@ -52,8 +53,24 @@ def several_axes(name: str, axes: Axes | None, ndim: int) -> tuple[int, ...]:
     return result
 
 
+def refuse_out(name: str, out: None) -> None:
+    """Raise unless `out`, which only keeps NumPy's order of arguments, is None."""
+    if out is not None:
+        raise TypeError(f"{name}: out is not supported by position. Pass it as out=.")
+
+
+def _is_column_major(name: str, order: str | None) -> bool:
+    """Whether NumPy's `order` makes the first axis vary fastest."""
+    if order in ("C", "c", None, "F", "f"):
+        return order in ("F", "f")
+    raise ValueError(
+        f"{name}: order={order!r} is not supported, since a tensor's order in memory is no part "
+        "of its value. Use 'C' or 'F'."
+    )
+
+
 @numpy_function
-def reshape(x: Any, /, shape: Axes, *, copy: bool | None = None) -> Tensor:
+def reshape(x: Any, /, shape: Axes, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
     """Return the elements in another shape: a view where NumPy gives one, else a copy.
 
     Examples
@@ -63,6 +80,8 @@ def reshape(x: Any, /, shape: Axes, *, copy: bool | None = None) -> Tensor:
             [2, 3]])
     """
     x = as_tensor("reshape", x)
+    if order != "C" and _is_column_major("reshape", order):
+        return transpose(reshape(transpose(x), as_shape("reshape", shape)[::-1], copy=copy))
     layout = layout_of(x)
     size, asked = prod(layout.shape), as_shape("reshape", shape)
     known = prod([length for length in asked if length != -1])
@@ -80,9 +99,11 @@ def reshape(x: Any, /, shape: Axes, *, copy: bool | None = None) -> Tensor:
 
 
 @numpy_function
-def ravel(x: Any, /) -> Tensor:
+def ravel(x: Any, /, order: str | None = "C") -> Tensor:
     """Return the elements in one axis: a view if they are adjacent, else a copy."""
     x = as_tensor("ravel", x)
+    if order != "C" and _is_column_major("ravel", order):
+        x = transpose(x)
     return reshape(x, -1, copy=not layout_of(x).is_contiguous)
 
 
@@ -217,6 +238,11 @@ class _Concatenate(Op):
 _concatenate = _Concatenate("concatenate")
 
 
+def joined(parts: Sequence[Any], axis: int) -> Any:
+    """Return values of one dtype, joined along `axis` unchecked. Rules may call it."""
+    return _concatenate(*parts, axis=axis, sizes=tuple([part.shape[axis] for part in parts]))
+
+
 def _parts(name: str, arrays: Iterable[Any]) -> list[Tensor]:
     arrays = list(arrays)
     if not arrays:
@@ -226,7 +252,15 @@ def _parts(name: str, arrays: Iterable[Any]) -> list[Tensor]:
 
 
 @numpy_function
-def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
+def concatenate(
+    arrays: Iterable[Any],
+    /,
+    axis: int | None = 0,
+    out: None = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Tensor:
     """Join arrays along an existing axis, or flattened if `axis` is None.
 
     Examples
@@ -234,6 +268,7 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
     >>> ta.concatenate([ta.ones(2), [5.0]])
     tensor([1., 1., 5.])
     """
+    refuse_out("concatenate", out)
     parts = _parts("concatenate", arrays)
     if axis is None:
         parts, axis = [reshaped(part, (part.size,)) for part in parts], 0
@@ -249,13 +284,28 @@ def concatenate(arrays: Iterable[Any], /, axis: int | None = 0) -> Tensor:
                 f"concatenate: array 0 has shape {first} and array {position} has shape {shape}, "
                 f"but they may differ only along axis {axis}."
             )
-    dtype = np.result_type(*{part.dtype for part in parts})
+    kinds = {part.dtype for part in parts}
+    dtype = np.result_type(*kinds) if dtype is None else checked_dtype("concatenate", dtype)
+    for kind in kinds:
+        if kind != dtype and not np.can_cast(kind, dtype, casting):
+            raise TypeError(
+                f"concatenate: cannot convert {kind} to {dtype} with casting={casting!r}. "
+                "Convert the arrays with .astype()."
+            )
     sizes = tuple([part.shape[axis] for part in parts])
     return apply(_concatenate, *[cast(part, dtype) for part in parts], axis=axis, sizes=sizes)
 
 
 @numpy_function
-def stack(arrays: Iterable[Any], /, axis: int = 0) -> Tensor:
+def stack(
+    arrays: Iterable[Any],
+    /,
+    axis: int = 0,
+    out: None = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Tensor:
     """Join arrays of one shape along a new axis.
 
     Examples
@@ -264,6 +314,7 @@ def stack(arrays: Iterable[Any], /, axis: int = 0) -> Tensor:
     tensor([[0., 1.],
             [0., 1.]])
     """
+    refuse_out("stack", out)
     parts = _parts("stack", arrays)
     first = parts[0].shape
     for position, part in enumerate(parts):
@@ -274,7 +325,9 @@ def stack(arrays: Iterable[Any], /, axis: int = 0) -> Tensor:
             )
     axis = one_axis("stack", axis, len(first) + 1)
     shape = (*first[:axis], 1, *first[axis:])
-    return concatenate([reshaped(part, shape) for part in parts], axis)
+    return concatenate(
+        [reshaped(part, shape) for part in parts], axis, dtype=dtype, casting=casting
+    )
 
 
 concat, permute_dims = concatenate, transpose

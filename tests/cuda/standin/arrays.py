@@ -147,6 +147,16 @@ class ndarray:
     def swapaxes(self, axis1, axis2):
         return self._view(self._host.swapaxes(axis1, axis2))
 
+    @property
+    def real(self):
+        return self._view(self._host.real) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self):
+        if self.dtype.kind != "c":
+            return deliver(np.zeros_like(self._host))
+        return self._view(self._host.imag, self.itemsize // 2)
+
     T = property(transpose)
     mT = property(lambda self: self.swapaxes(-1, -2))
 
@@ -159,6 +169,9 @@ class ndarray:
         if not copy and self.dtype == dtype:
             return self
         return deliver(on_host(self), ndarray(self.shape, dtype))
+
+    def nonzero(self):
+        return tuple(map(deliver, on_host(self).nonzero()))
 
     def fill(self, value):
         value = np.asarray(on_host(value), self.dtype)

@@ -6,8 +6,9 @@ from tests.cuda.standin.arrays import array_on_host, deliver, ndarray, on_host
 from tests.cuda.standin.runtime import getDevice
 
 __all__ = [
-    "arange", "argsort", "asarray", "broadcast_to", "concatenate", "copyto", "empty", "full",
-    "matmul", "max", "min", "prod", "searchsorted", "sum", "where", "zeros",
+    "arange", "argsort", "asarray", "broadcast_to", "concatenate", "copyto", "cumprod", "cumsum",
+    "empty", "full", "matmul", "max", "min", "prod", "searchsorted", "sort", "sum", "where",
+    "zeros",
 ]  # fmt: skip
 
 
@@ -76,6 +77,21 @@ def argsort(a, axis=-1, kind=None):
     if kind not in (None, "stable"):
         raise ValueError("kind can only be None or 'stable'")
     return deliver(np.argsort(array_on_host(a), axis, "stable"))
+
+
+def sort(a, axis=-1, kind=None):
+    order = argsort(a, axis, kind)
+    return deliver(np.take_along_axis(array_on_host(a), on_host(order), axis))
+
+
+def cumsum(a, axis=None, dtype=None, out=None):
+    with np.errstate(all="ignore"):
+        return deliver(np.cumsum(array_on_host(a), axis, dtype), out)
+
+
+def cumprod(a, axis=None, dtype=None, out=None):
+    with np.errstate(all="ignore"):
+        return deliver(np.cumprod(array_on_host(a), axis, dtype), out)
 
 
 def searchsorted(a, v, side="left"):
