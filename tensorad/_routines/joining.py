@@ -105,7 +105,7 @@ def column_stack(tup: Iterable[Any]) -> Tensor:
 
 @numpy_function
 def block(arrays: Any) -> Tensor:
-    """Assemble an array from nested lists of blocks. The innermost lists join along the last axis."""
+    """Assemble nested lists of blocks. The innermost lists join along the last axis."""
     leaves, depth = [arrays], 0
     while any(isinstance(leaf, list | tuple) for leaf in leaves):
         if any(isinstance(leaf, tuple) for leaf in leaves):

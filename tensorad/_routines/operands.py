@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorad._backend.dtypes import FLOAT64, INDEX, DType
 from tensorad._core.dispatch import common_backend
-from tensorad._core.tensor import Tensor, is_scalar
+from tensorad._core.tensor import Tensor, is_scalar, snapshot
 from tensorad._ops.creation import constant, convert
 from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import one_axis
@@ -16,16 +16,16 @@ from tensorad._ops.views import reshaped
 
 
 def tensors(name: str, *values: Any) -> list[Tensor]:
-    """Return the values as tensors on one device."""
+    """Return the values as strongly typed tensors on one device."""
     backend = common_backend(name, values)
     made = [convert(name, value, None, backend) for value in values]
-    return [x.to(backend.name) if is_scalar(x) else x for x in made]
+    return [snapshot(x).to(backend.name) if is_scalar(x) else x for x in made]
 
 
 def beside(name: str, x: Tensor, value: Any, dtype: Any = None) -> Tensor:
-    """Return `value` as a tensor on the device of `x`."""
+    """Return `value` as a strongly typed tensor on the device of `x`."""
     result = convert(name, value, dtype, common_backend(name, (x, value)))
-    return result.to(x.device) if is_scalar(value) else result
+    return snapshot(result).to(x.device) if is_scalar(value) else result
 
 
 def integers(name: str, x: Tensor, value: Any, error: type[Exception] = TypeError) -> Tensor:

@@ -82,3 +82,14 @@ def test_convolution_in_several_blocks(device, monkeypatch):
 def test_a_refusal_names_its_cause(error, word, call):
     with pytest.raises(error, match=word):
         call(ta.ones(2))
+
+
+def test_a_float_argument_replays():
+    def function(xp, x, q):
+        return xp.quantile(x, q) + xp.pad(x, 1, constant_values=q).sum() + xp.polyval(x, q)
+
+    x = np.array([3.0, 1.0, 4.0, 1.5], np.float32)
+    compiled = ta.compile(lambda x, q: function(ta, x, q), backend="replay")
+    for q in (0.25, 0.5, 0.75):
+        np.testing.assert_allclose(compiled(x, q).numpy(), function(np, x, q), 1e-6, strict=True)
+    assert compiled.stats.replays
