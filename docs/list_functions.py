@@ -5,7 +5,7 @@ import inspect
 import tensorad as ta
 from tensorad._core.registry import FUNCTIONS
 
-NOT_ARRAY_FUNCTIONS = ("tensorad._autodiff", "tensorad._backend", "tensorad._compiler")
+OTHER_LAYERS = ("tensorad._autodiff", "tensorad._backend", "tensorad._compiler")
 HEADER = """\
 # Functions
 
@@ -20,15 +20,16 @@ they differ.
 |---|---|---|"""
 
 
+def is_array_function(value):
+    return inspect.isfunction(value) and not value.__module__.startswith(OTHER_LAYERS)
+
+
 def rows():
     dispatched = {inspect.unwrap(function) for function in FUNCTIONS.values()}
     for module in (ta, ta.linalg, ta.fft, ta.special):
         prefix, names = f"{module.__name__}.".removeprefix("tensorad."), {}
         for name in sorted(module.__all__):
-            function = inspect.unwrap(getattr(module, name))
-            if inspect.isfunction(function) and not function.__module__.startswith(
-                NOT_ARRAY_FUNCTIONS
-            ):
+            if is_array_function(function := inspect.unwrap(getattr(module, name))):
                 names.setdefault(function, []).append(f"`{prefix}{name}`")
         for function, aliases in names.items():
             summary = inspect.getdoc(function).splitlines()[0].replace("|", r"\|")

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.cpu import CPU
-from tensorad._backend.dtypes import SUPPORTED
+from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED
 from tensorad._core.handle import ARRAY
 from tensorad._core.node import can_differentiate
 from tensorad._core.registry import FUNCTIONS
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._interop.dispatch import array_function
+from tensorad._interop.dlpack import from_dlpack
 from tensorad._interop.keywords import unsupported
-from tensorad._ops.creation import asarray, convert
+from tensorad._ops.creation import arange, asarray, convert, full
 from tensorad._ops.shape import concatenate
 
 _FILES = {"save", "savez", "savez_compressed", "savetxt", "array2string", "array_str", "array_repr"}
@@ -105,14 +106,16 @@ def _as_contiguous(a: Any, dtype: Any = None) -> Tensor:
     return snapshot(result, ARRAY) if is_strided else result
 
 
-def _ours(name: str, function: Any, public: dict[str, Any]) -> Callable[..., Any] | None:
+def _ours(name: str, function: Any) -> Callable[..., Any] | None:
     """Return what stands for a NumPy function on tensors, if anything does."""
     special: dict[str, Any] = {
         "array": _array,
         "asarray": _as_array,
         "asanyarray": _as_array,
         "ascontiguousarray": _as_contiguous,
-        **{own: public[own] for own in ("arange", "full", "zeros", "ones", "empty", "from_dlpack")},
+        "arange": arange,
+        "full": full,
+        "from_dlpack": from_dlpack,
     }
     if isinstance(function, np.ufunc):
         return FUNCTIONS.get(function.__name__)
@@ -121,13 +124,13 @@ def _ours(name: str, function: Any, public: dict[str, Any]) -> Callable[..., Any
     return special.get(name.removeprefix("numpy."))
 
 
-def fill(module: ModuleType, source: ModuleType, public: dict[str, Any]) -> None:
+def fill(module: ModuleType, source: ModuleType) -> None:
     """Give `module` the public names of `source`. Functions are adapted; the rest is NumPy's."""
     names = [name for name in source.__all__ if name in vars(source)]
     for name in names:
         value, label = vars(source)[name], f"{source.__name__}.{name}"
         if callable(value) and not isinstance(value, type) and hasattr(value, "__name__"):
-            ours = _ours(label, value, public)
+            ours = _ours(label, value)
             model, value = value, _adapted(label, value, ours)
             if isinstance(model, np.ufunc):
                 for method in _UFUNC_METHODS:
@@ -137,13 +140,13 @@ def fill(module: ModuleType, source: ModuleType, public: dict[str, Any]) -> None
                     setattr(value, method, adapted)
                 value.nin, value.nout, value.identity = model.nin, model.nout, model.identity
         vars(module).setdefault(name, value)
-    vars(module).update(__all__=names, __getattr__=functools.partial(getattr, source))
+    vars(module)["__all__"] = names
 
 
-def submodule(parent: str, source: ModuleType, public: dict[str, Any]) -> ModuleType:
+def submodule(parent: str, source: ModuleType) -> ModuleType:
     """Return an importable module beneath `parent` that stands for `source`."""
     module = ModuleType(f"{parent}.{source.__name__.rpartition('.')[2]}", source.__doc__)
-    fill(module, source, public)
+    fill(module, source)
     sys.modules[module.__name__] = module
     return module
 
@@ -177,8 +180,8 @@ class Joiner:
         _mapped(given.append, parts)
         if isinstance(parts[0], str) or not any(isinstance(value, Tensor) for value in given):
             return _through_numpy(f"numpy.{self._name}", model.__getitem__, ((key,), {}), given)
-        parts = [np.r_[part] if isinstance(part, slice) else part for part in parts]
-        typed = [p if type(p) in (bool, int, float, complex) else asarray(p) for p in parts]
+        values = [np.r_[part] if isinstance(part, slice) else part for part in parts]
+        typed = [v if type(v) in PYTHON_SCALARS else asarray(v) for v in values]
         dtype = FUNCTIONS["result_type"](*typed)
         rows = [_array(part, dtype, copy=None, ndmin=1) for part in typed]
         if self._name == "r_":

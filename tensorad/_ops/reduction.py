@@ -20,8 +20,8 @@ from tensorad._core.op import OPS, OUTPUT, Op, Spec
 from tensorad._core.registry import FUNCTIONS, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar, snapshot
 from tensorad._ops.creation import as_tensor, convert
-from tensorad._ops.elementwise import absolute, maximum, select, sqrt, square
-from tensorad._ops.pointwise import broadcast_shapes, cast, copy, scale
+from tensorad._ops.elementwise import maximum, select, sqrt, square
+from tensorad._ops.pointwise import broadcast_shapes, cast, copy, imag_part, real_part, scale
 from tensorad._ops.shape import Axes, one_axis, refuse_out, several_axes
 from tensorad._ops.views import expanded, permuted, reshaped, view
 
@@ -417,7 +417,11 @@ def var(
     refuse_out("var", out)
     deviation = x - mean(x, axis, keepdims=True, where=where)
     if dtype.kind == "c":
-        deviation, dtype = absolute(deviation), np.finfo(dtype).dtype
+        # The square of `abs` would have no second derivative where a deviation is 0.
+        squares = square(real_part(deviation)) + square(imag_part(deviation))
+        dtype = np.finfo(dtype).dtype
+    else:
+        squares = square(deviation)
     freedom: Any
     if where is True:
         freedom = builtins.max(count - ddof - correction, 0)
@@ -425,7 +429,7 @@ def var(
         freedom = maximum(
             sum(_mask("var", x, where), axis, keepdims=keepdims) - ddof - correction, 0
         )
-    return cast(sum(square(deviation), axis, keepdims=keepdims, where=where) / freedom, dtype)
+    return cast(sum(squares, axis, keepdims=keepdims, where=where) / freedom, dtype)
 
 
 @numpy_function

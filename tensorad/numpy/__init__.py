@@ -15,19 +15,22 @@ tensor(6.)
 """
 
 import sys as _sys
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 import numpy as _numpy
 
 from tensorad._interop import drop_in as _drop_in
 
-if _TYPE_CHECKING:
-    from numpy import *
-else:
-    _public = vars(_sys.modules["tensorad"])
-    ndarray = _drop_in.ndarray
-    r_, c_ = _drop_in.Joiner("r_"), _drop_in.Joiner("c_")
-    linalg = _drop_in.submodule(__name__, _numpy.linalg, _public)
-    fft = _drop_in.submodule(__name__, _numpy.fft, _public)
-    random = _drop_in.submodule(__name__, _numpy.random, _public)
-    _drop_in.fill(_sys.modules[__name__], _numpy, _public)
+ndarray = _drop_in.ndarray
+r_, c_ = _drop_in.Joiner("r_"), _drop_in.Joiner("c_")
+linalg = _drop_in.submodule(__name__, _numpy.linalg)
+fft = _drop_in.submodule(__name__, _numpy.fft)
+random = _drop_in.submodule(__name__, _numpy.random)
+
+
+def __getattr__(name: str) -> _Any:
+    """Give what NumPy itself loads only on demand, such as `testing`."""
+    return getattr(_numpy, name)
+
+
+_drop_in.fill(_sys.modules[__name__], _numpy)

@@ -128,3 +128,7 @@ def test_a_float_argument_is_no_view(device):
 def test_matrix_products_follow_ieee():
     result = grad(lambda x: 0 * (x @ np.array([np.inf, 1.0])))(np.ones(2))
     np.testing.assert_array_equal(result.numpy(), [np.nan, 0])
+
+
+def test_second_derivative_of_a_complex_variance_where_a_deviation_is_zero():
+    assert grad(grad(lambda t: ta.var(t * np.array([1j, -1j]))))(0.0).item() == 2

@@ -44,13 +44,12 @@ def particles(np, k):
     bins = np.empty(2)
     bins.fill(0)
     np.add.at(bins, [0, 1, 0], np.sum(1 / distance, axis=1))
-    assert isinstance(bins, np.ndarray)
     return np.polyval(bins, 0.5) + np.median(np.asarray(k, dtype=float))
 
 
 @pytest.mark.parametrize("program", [heat, finite_elements, spectral, particles])
 @pytest.mark.parametrize("wrap", [lambda f: f, ta.compile], ids=["eager", "compiled"])
-@pytest.mark.filterwarnings("ignore:compile. .* (type of a float or array|C compiler)")
+@pytest.mark.filterwarnings("ignore:compile. .*C compiler")
 def test_a_numpy_program_differentiates(program, wrap, device):
     f = wrap(ta.value_and_grad(lambda k: program(drop_in, k)))
     for k in numpy.array([[0.5, 0.2, 0.9], [0.7, 0.1, 1.3]]):
@@ -65,6 +64,8 @@ def test_every_name_of_numpy_is_there():
     from tensorad.numpy.linalg import solve
 
     assert solve is drop_in.linalg.solve
+    assert isinstance(drop_in.zeros(1), drop_in.ndarray)
+    assert isinstance(numpy.zeros(1), drop_in.ndarray)
     for ours, theirs in [
         (drop_in, numpy),
         *[(getattr(drop_in, n), getattr(numpy, n)) for n in ("linalg", "fft", "random")],

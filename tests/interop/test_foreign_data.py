@@ -27,15 +27,13 @@ AWKWARD = {
     "negative strides": lambda a: np.flip(np.flip(a).copy()),
     "unaligned": unaligned,
     "pandas": labelled,
-    "nullable pandas": lambda a: (
-        labelled(a).convert_dtypes(convert_integer=a.dtype.kind == "i") if a.ndim == 1 else a
-    ),
+    "nullable pandas": lambda a: labelled(a).astype(a.dtype.name.title()) if a.ndim == 1 else a,
     "list": np.ndarray.tolist,
 }
 
 
 def program(x, matrix, vector, rows):
-    y = ta.linalg.solve(matrix, x) * vector + (vector - x[0]) + matrix @ x[0]
+    y = ta.linalg.solve(matrix, x) * vector + (vector - x[0]) + ta.matmul(matrix, x[0])
     y[rows] += ta.einsum("ij,j->i", matrix, ta.cumsum(vector))
     y[0] = vector
     return (ta.concatenate([y, matrix]) ** 2).sum() + ta.interp(x, ta.sort(vector), vector).sum()

@@ -53,7 +53,7 @@ CALLS = {
     "flat": through_flat,
     "sort": sorted_in_place,
     "methods": lambda x: x.cumsum(1).dot(x.T).trace() + x.take([0, 5]).repeat(2).conj().real,
-    "divmod": lambda x: divmod(x + 0.1, 0.7)[1] + round(x[0, 0] + 1.2),
+    "divmod": lambda x: divmod(x + 0.15, 0.7)[1] + round(x[0, 0] + 1.2),
 }
 
 

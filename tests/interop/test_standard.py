@@ -74,13 +74,13 @@ from sklearn.preprocessing import MinMaxScaler
 X = np.random.default_rng(0).normal(size=(30, 4))
 y = (X[:, 0] > 0).astype(int)
 moments = stats.zscore, stats.skew, stats.variation
-for f in (*moments, integrate.simpson, special.softmax, special.logsumexp):
+for f in (*moments, integrate.trapezoid, special.softmax, special.logsumexp):
     ours = f(ta.tensor(X))
     assert isinstance(ours, ta.Tensor), f
     np.testing.assert_allclose(ours.numpy(), f(X), 1e-9)
 
 d = np.cos(X)
-for g in (*moments, integrate.simpson, special.softmax):
+for g in (*moments, integrate.trapezoid, special.softmax):
     f = lambda x: (g(x) ** 3).sum()
     slope = (f(X + 1e-6 * d) - f(X - 1e-6 * d)) / 2e-6
     np.testing.assert_allclose(np.vdot(ta.grad(f)(X).numpy(), d), slope, 1e-6)

@@ -15,8 +15,9 @@ from tensorad._ops import creation, elementwise, masks, matmul, reduction, shape
 from tests.ops.record import as_tensors, quietly
 from tests.ops.table import RECORDS
 
-# Floating results that are constant by definition, or constant wherever they are continuous.
-WITHOUT_DERIVATIVE = {"draw", "share", "stop_gradient"}
+# Floating results that are constant by definition, or constant wherever they are continuous. The
+# ops that take the factors from "lu" take the matrix too, and carry its derivative.
+WITHOUT_DERIVATIVE = {"lu", "draw", "share", "stop_gradient"}
 
 
 class Census(Reader):
