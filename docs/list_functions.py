@@ -33,7 +33,8 @@ def rows():
                 names.setdefault(function, []).append(f"`{prefix}{name}`")
         for function, aliases in names.items():
             summary = inspect.getdoc(function).splitlines()[0].replace("|", r"\|")
-            yield f"| {', '.join(aliases)} | {summary} | {'yes' if function in dispatched else ''} |"
+            mark = "yes" if function in dispatched else ""
+            yield f"| {', '.join(aliases)} | {summary} | {mark} |"
 
 
 if __name__ == "__main__":
