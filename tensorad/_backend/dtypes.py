@@ -30,6 +30,11 @@ def host_array(name: str, data: Any, dtype: Any = None) -> np.ndarray:
     """Return `data` as a plain NumPy array of a supported dtype. It may share `data`'s memory."""
     if isinstance(data, np.ndarray) and hasattr(data, "filled"):
         raise TypeError(f"{name}: a masked array would lose its mask. Call .filled(value) first.")
+    if isinstance(data, np.matrix) and name in ("multiply", "power"):
+        raise TypeError(
+            f"{name}: for an np.matrix, * and ** are matrix products. Use @, or convert it with "
+            "np.asarray() to go element by element."
+        )
     try:
         array = np.asarray(data)
     except ValueError as error:

@@ -149,7 +149,7 @@ def writes_are_shared(
                 return True
             is_visible = len(kin) > 1 or id(root) in environment.tensors or root._node is not None
             # A stand-in is contiguous, so reshaping it gives a view where this one's gives a copy.
-            is_odd = value._view.read_only or not value._view.layout.is_contiguous
+            is_odd = value._view.refuses_writes or not value._view.layout.is_contiguous
             if position in written and (is_visible or is_odd):
                 return True
         elif type(value) is _ndarray and position in written:

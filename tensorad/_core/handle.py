@@ -41,8 +41,16 @@ class View(NamedTuple):
     """False if derivatives do not flow into the view: it was taken under `no_grad`."""
     is_data: bool = False
     """True for `.data` and its views, whose writes are never differentiated."""
-    read_only: bool = False
-    """True for what NumPy makes read-only, such as a broadcast or a diagonal, and its views."""
+    read_only: bool | weakref.ref[Tensor] = False
+    """True for what NumPy makes read-only, such as a broadcast or a diagonal, and its views.
+
+    Or a tensor that a write should reach and cannot: the view is read-only while that lives.
+    """
+
+    @property
+    def refuses_writes(self) -> bool:
+        """Whether the view is read-only now."""
+        return self.read_only if isinstance(self.read_only, bool) else self.read_only() is not None
 
 
 class _Watcher(weakref.ref["Handle"]):

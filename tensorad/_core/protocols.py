@@ -112,4 +112,7 @@ def as_numpy(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.
     refuse_lost_derivative(tensor, "np.asarray()", ".numpy()")
     if copy is False:
         raise ValueError("np.asarray: a tensor never shares its memory. Leave out copy=False.")
-    return np.asarray(escape(tensor, "np.asarray()"), dtype)
+    array = escape(tensor, "np.asarray()")
+    # A caller that asked for no copy may write to this one, and expect the tensor to change.
+    array.flags.writeable = bool(copy)
+    return np.asarray(array, dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorad._core.op import OPS
 from tensorad._core.registry import FUNCTIONS, HOOKS
 
 Binary = Callable[["Tensor", Any], "Tensor"]
+_PYTHON_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _PYTHON_REALS = (bool, int, float)
 
 
@@ -323,7 +325,11 @@ class Tensor(Handle):
     __pandas_priority__ = 5000  # above a DataFrame's, so that `column * tensor` comes to us
 
     def __hash__(self) -> int:
-        return hash(protocols.decide(self, float)) if self._kind == WEAK else id(self) >> 4
+        """A scalar hashes by value, as NumPy's do. Any other tensor does by identity."""
+        if self._kind == ARRAY or self.shape:
+            return id(self) >> 4
+        protocols.refuse_lost_derivative(self, "hash()", ".item()")
+        return hash(protocols.decide(self, _PYTHON_TYPES[self.dtype.kind]))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return HOOKS["array_ufunc"](ufunc, method, args, kwargs)
@@ -348,10 +354,20 @@ class Tensor(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOOKS["dlpack_device"](self)
 
+    def __copy__(self) -> Tensor:
+        return self.__deepcopy__({})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Copy a leaf to a new leaf. Derivatives flow through the copy of a computed tensor."""
+        if self.requires_grad and not self._is_leaf():
+            return self.copy()
+        rebuild, state = self.__reduce__()
+        return rebuild(*deepcopy(state, memo))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle and copy the value, the device, the gradient and whether this is a leaf."""
         if not self._is_leaf():
-            protocols.refuse_lost_derivative(self, "pickle or copy", ".detach() or .copy()")
+            protocols.refuse_lost_derivative(self, "pickle", ".detach()")
         state = (self.numpy(), str(self.device), self._is_leaf(), self._kind, self._grad)
         return _restore, (type(self), *state)
 
@@ -369,12 +385,12 @@ class Tensor(Handle):
 
     @property
     def real(self) -> Tensor:
-        """The real part. Of a complex tensor it is read-only, and does not follow later writes."""
+        """The real part. See `ta.real` for a complex tensor."""
         return FUNCTIONS["real"](self)
 
     @property
     def imag(self) -> Tensor:
-        """The imaginary part. It is read-only, and does not follow later writes."""
+        """The imaginary part. See `ta.real`."""
         return FUNCTIONS["imag"](self)
 
     @property
@@ -393,6 +409,12 @@ class Tensor(Handle):
     def flatten(self, order: str = "C") -> Tensor:
         """Return a 1-d copy."""
         return snapshot(self.ravel() if order == "C" else self.ravel(order))
+
+    def copy(self, order: str = "C") -> Tensor:
+        """Return an independent tensor of the same value. Derivatives flow through it."""
+        result = FUNCTIONS["copy"](self, order)
+        result._kind = self._kind
+        return result
 
     def sort(self, axis: int = -1, **options: Any) -> None:
         """Sort in place, as in NumPy. `ta.sort` returns a new tensor."""
@@ -428,7 +450,6 @@ class Tensor(Handle):
     clip = _method("clip")
     choose = _method("choose")
     conj = conjugate = _method("conjugate")
-    copy = _method("copy")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
     diagonal = _method("diagonal")

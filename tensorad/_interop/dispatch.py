@@ -9,8 +9,36 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._core.registry import FUNCTIONS, hook
+from tensorad._core.tensor import Tensor
+from tensorad._core.tree import flatten, unflatten
 from tensorad._interop.keywords import store, unsupported
+
+# Their results are integers or booleans, so NumPy can give them with no derivative lost.
+_OF_SHAPES = {"diag_indices_from", "tril_indices_from", "triu_indices_from"}
+WITHOUT_DERIVATIVE = _OF_SHAPES | {
+    "array_equiv",
+    "digitize",
+    "lexsort",
+    "ravel_multi_index",
+    "unravel_index",
+}
+
+
+def _in_numpy(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_host(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if function.__name__ in _OF_SHAPES:
+            return np.broadcast_to(0, value.shape)
+        if value._backend is not CPU:
+            raise unsupported(f"numpy.{function.__name__} on {value._backend.name}")
+        return value.numpy()
+
+    leaves, structure = flatten((args, kwargs))
+    args, kwargs = unflatten(structure, map(on_host, leaves))
+    return function(*args, **kwargs)
 
 
 @hook
@@ -37,6 +65,8 @@ def array_function(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     """Implement `Tensor.__array_function__`."""
     label = f"{function.__module__}.{function.__name__}"
     ours = FUNCTIONS.get(label.removeprefix("numpy."))
+    if ours is None and function.__name__ in WITHOUT_DERIVATIVE:
+        return _in_numpy(function, args, kwargs)
     if ours is None:
         raise unsupported(label)
     if function is np.where and len(args) == 1:
@@ -66,6 +96,8 @@ def _in_our_terms(model: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[
         ):
             break
         args.append(kwargs.pop(parameter.name))
+    if kwargs.get("order") == "C":
+        del kwargs["order"]
     for parameter in parameters:
         is_default = kwargs.get(parameter.name, parameter) is parameter.default
         if is_default and parameter.name in (

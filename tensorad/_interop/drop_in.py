@@ -16,11 +16,12 @@ from tensorad._core.handle import ARRAY
 from tensorad._core.node import can_differentiate
 from tensorad._core.registry import FUNCTIONS
 from tensorad._core.tensor import Tensor, snapshot
-from tensorad._interop.dispatch import array_function
+from tensorad._interop.dispatch import WITHOUT_DERIVATIVE, array_function
 from tensorad._interop.dlpack import from_dlpack
 from tensorad._interop.keywords import unsupported
 from tensorad._ops.creation import arange, asarray, convert, full
 from tensorad._ops.shape import concatenate
+from tensorad._ops.views import layout_of
 
 _FILES = {"save", "savez", "savez_compressed", "savetxt", "array2string", "array_str", "array_repr"}
 _UFUNC_METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
@@ -65,6 +66,8 @@ def _through_numpy(name: str, function: Callable[..., Any], call: Any, given: li
         is_view = any(type(v) is np.ndarray and np.may_share_memory(array, v) for v in given)
         if is_view or type(array) is not np.ndarray or array.dtype not in SUPPORTED:
             return array
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return convert(name, array.T, None, None).T
         return convert(name, array, None, None)
 
     return _mapped(as_result, result)
@@ -88,16 +91,23 @@ def _adapted(name: str, function: Callable[..., Any], ours: Callable[..., Any] |
 def _array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0, order: str = "K"
 ) -> Tensor:
-    result = _as_array(object, dtype, copy=copy)
+    result = _as_array(object, dtype, order, copy=copy)
     return result if result.ndim >= ndmin else result[(None,) * (ndmin - result.ndim)]
 
 
 def _as_array(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Tensor:
+    if order == "F":
+        result = asarray(a, dtype, device=device, copy=copy)
+        return result if layout_of(result.T).is_contiguous else result.T.copy().T
     if isinstance(a, Tensor) and a.shape and not copy and device is None:
         return convert("asarray", a, dtype, None)  # the array itself, even for a stand-in
     return asarray(a, dtype, device=device, copy=copy)
+
+
+def _is_scalar(element: Any) -> bool:
+    return isinstance(element, Tensor) and not element.shape and element._kind != ARRAY
 
 
 def _as_contiguous(a: Any, dtype: Any = None) -> Tensor:
@@ -113,13 +123,16 @@ def _ours(name: str, function: Any) -> Callable[..., Any] | None:
         "asarray": _as_array,
         "asanyarray": _as_array,
         "ascontiguousarray": _as_contiguous,
+        "isscalar": _is_scalar,
+        "iterable": lambda value: not isinstance(value, Tensor) or value.ndim > 0,
         "arange": arange,
         "full": full,
         "from_dlpack": from_dlpack,
     }
     if isinstance(function, np.ufunc):
         return FUNCTIONS.get(function.__name__)
-    if f"{function.__module__}.{function.__name__}".removeprefix("numpy.") in FUNCTIONS:
+    known = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    if known in FUNCTIONS or known in WITHOUT_DERIVATIVE:
         return lambda *args, **kwargs: array_function(function, args, kwargs)
     return special.get(name.removeprefix("numpy."))
 
@@ -151,6 +164,30 @@ def submodule(parent: str, source: ModuleType) -> ModuleType:
     return module
 
 
+def _generator_class(base: Any) -> Any:
+    """Return a subclass of one of NumPy's generators whose methods take and give tensors."""
+    names = [name for name in vars(base) if name[0] != "_" and callable(getattr(base, name))]
+    draws = [name for name in names if name not in ("get_state", "set_state", "seed", "spawn")]
+    methods = {n: _adapted(f"{base.__name__}.{n}", getattr(base, n), None) for n in draws}
+    return type(base.__name__, (base,), {**methods, "__module__": base.__module__})
+
+
+def random_module(parent: str) -> ModuleType:
+    """Return the module that stands for `numpy.random`, generators included."""
+    module, generator = submodule(parent, np.random), _generator_class(np.random.Generator)
+
+    @functools.wraps(np.random.default_rng, updated=())
+    def default_rng(seed: Any = None) -> Any:
+        seed = _mapped(np.asarray, seed)
+        is_ours = isinstance(seed, generator)
+        return seed if is_ours else generator(np.random.default_rng(seed).bit_generator)
+
+    vars(module).update(
+        default_rng=default_rng, RandomState=_generator_class(np.random.RandomState)
+    )
+    return module
+
+
 class _EitherArray(type):
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, np.ndarray | Tensor)
@@ -168,8 +205,8 @@ class ndarray(np.ndarray, metaclass=_EitherArray):
         return _adapted("numpy.ndarray", np.ndarray, None)(*args, **kwargs)
 
 
-class Joiner:
-    """`r_` or `c_`, which join what stands between the brackets."""
+class Bracketed:
+    """`r_` or `c_`, which join what stands between the brackets, or `mgrid` or `ogrid`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -178,7 +215,8 @@ class Joiner:
         parts, model = key if isinstance(key, tuple) else (key,), getattr(np, self._name)
         given: list[Any] = []
         _mapped(given.append, parts)
-        if isinstance(parts[0], str) or not any(isinstance(value, Tensor) for value in given):
+        joins = self._name in ("r_", "c_") and not isinstance(parts[0], str)
+        if not joins or not any(isinstance(value, Tensor) for value in given):
             return _through_numpy(f"numpy.{self._name}", model.__getitem__, ((key,), {}), given)
         values = [np.r_[part] if isinstance(part, slice) else part for part in parts]
         typed = [v if type(v) in PYTHON_SCALARS else asarray(v) for v in values]

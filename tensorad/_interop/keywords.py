@@ -64,11 +64,13 @@ def store(name: str, result: Any, out: Any, casting: Any = "same_kind") -> Any:
     return out
 
 
-def _with_out(function: Callable[..., Any]) -> Callable[..., Any]:
-    name = function.__name__
+def _with_out(function: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    name, operands = function.__name__, getattr(model, "nin", None)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if len(args) - 1 == operands:  # a ufunc such as matmul takes it by position too
+            args, kwargs["out"] = args[:-1], args[-1]
         if not kwargs or (out := kwargs.pop("out", None)) is None:
             return function(*args, **kwargs)
         result = function(*args, **kwargs)
@@ -111,6 +113,8 @@ class Ufunc:
         **others: Any,
     ) -> Any:
         name = self._name
+        if others.get("order") in ("C", "K"):  # which is how every result is ordered
+            del others["order"]
         if others or (where is not True and self.nout > 1):
             raise unsupported(f"{name} with {next(iter(others), 'where')}=")
         if dtype is not None:
@@ -220,7 +224,7 @@ def extend(namespace: dict[str, Any]) -> None:
         if function not in wrapped and isinstance(model, np.ufunc) and model.signature is None:
             wrapped[function] = Ufunc(function, model)
         elif function not in wrapped and (name == "einsum" or _takes_out(model)):
-            wrapped[function] = _with_out(function)
+            wrapped[function] = _with_out(function, model)
     for table in (FUNCTIONS, namespace):
         table.update(
             {name: wrapped[f] for name, f in table.items() if callable(f) and f in wrapped}

@@ -373,10 +373,11 @@ def linspace(
     /,
     num: int = 50,
     endpoint: bool = True,
-    *,
+    retstep: bool = False,
     dtype: Any = None,
+    *,
     device: DeviceLike | None = None,
-) -> Tensor:
+) -> Any:
     """Return `num` evenly spaced values. They are differentiable in `start` and `stop`.
 
     Examples
@@ -384,6 +385,10 @@ def linspace(
     >>> ta.linspace(0, 1, 3)
     tensor([0. , 0.5, 1. ])
     """
+    if retstep:
+        gaps = num - bool(endpoint)
+        step = FUNCTIONS["subtract"](stop, start) / gaps if gaps > 0 else np.nan
+        return linspace(start, stop, num, endpoint, dtype=dtype, device=device), step
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
         return _placed(
             "linspace", np.linspace(start, stop, num, endpoint, dtype=dtype), None, device

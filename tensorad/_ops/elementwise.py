@@ -1,6 +1,7 @@
 """The elementwise ops. Each reads like its line in a table of derivatives."""
 
 import operator
+import weakref
 from math import factorial
 from math import log as _ln
 from typing import Any
@@ -27,7 +28,7 @@ from tensorad._ops.pointwise import (
     scale,
     shape_of,
 )
-from tensorad._ops.views import take_view
+from tensorad._ops.views import root_of, take_view
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "allclose", "angle", "arccos", "arccosh", "arcsin",
@@ -278,17 +279,18 @@ bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, ri
 
 
 def _part(value: Tensor, x: Tensor) -> Tensor:
-    """Return a part of `x` that refuses writes, since they could not reach `x` as NumPy's do."""
+    """Return a part of `x` that refuses writes while `x` lives, since they could not reach it."""
     if not x.shape and x._kind != ARRAY:  # a scalar is immutable anyway
         return value
-    return take_view(value, contiguous(x.shape), read_only=True)
+    return take_view(value, contiguous(x.shape), x.dtype.kind != "c" or weakref.ref(root_of(x)))
 
 
 @numpy_function
 def real(x: Any, /) -> Tensor:
     """Return the real part, or `x` itself if it is real.
 
-    The real part of a complex tensor is read-only, and does not follow later writes to `x`.
+    The real part of a complex tensor is a copy. So it is read-only for as long as `x` is held, and
+    does not follow later writes to `x`.
 
     Examples
     --------
@@ -301,7 +303,7 @@ def real(x: Any, /) -> Tensor:
 
 @numpy_function
 def imag(x: Any, /) -> Tensor:
-    """Return the imaginary part, which is read-only and does not follow later writes to `x`."""
+    """Return the imaginary part; see `real`."""
     x = as_tensor("imag", x)
     return _part(apply(imag_part, x) if x.dtype.kind == "c" else zeros_like(x), x)
 

@@ -64,7 +64,9 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     root = root_of(x)
     if isinstance(key, Tensor) and key.dtype.kind == "b" and key.shape == x.shape[: key.ndim]:
         value = _conformed("setitem", value, root)
-        if not value.shape and current_mode().grad:  # needs no count of the mask, so it replays
+        # `where` needs no count of the mask, so it replays, but it goes over every element.
+        mode = current_mode()
+        if not value.shape and mode.grad and (mode.readers or key.ndim == x.ndim):
             mask = reshaped(key, key.shape + (1,) * (x.ndim - key.ndim))
             if x._view is None or x._view.tracked:
                 key, value = ..., where(mask, value, x)
@@ -113,7 +115,7 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any, adds: bool = 
     """Give the root of `x` a new value, in which the selected elements are, or gain, `value`."""
     root, layout = root_of(x), selection.layout
     tracked = current_mode().grad and not (x._view is not None and x._view.is_data)
-    if x._view is not None and x._view.read_only:
+    if x._view is not None and x._view.refuses_writes:
         raise ValueError(f"{name}: this view is read-only. Write to a .copy() of it.")
     if tracked and root._is_leaf():
         raise RuntimeError(

@@ -138,7 +138,7 @@ def attach(how: View) -> Tensor:
     return result
 
 
-def take_view(x: Tensor, layout: Layout, read_only: bool = False) -> Tensor:
+def take_view(x: Tensor, layout: Layout, read_only: Any = False) -> Tensor:
     """Return a view handle on the root of `x`, with `layout` counted in that root.
 
     The layout may repeat elements only by a stride of 0.
@@ -154,7 +154,7 @@ def take_view(x: Tensor, layout: Layout, read_only: bool = False) -> Tensor:
 @hook
 def data_view(x: Tensor) -> Tensor:
     """Implement `Tensor.data`."""
-    read_only = x._view is not None and x._view.read_only
+    read_only = False if x._view is None else x._view.read_only
     return attach(View(root_of(x), layout_of(x), False, True, read_only))
 
 

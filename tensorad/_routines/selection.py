@@ -53,7 +53,9 @@ def take(
     tensor([30, 10])
     """
     refuse_out("take", out)
-    x, axis = with_axis("take", as_tensor("take", x, indices), axis)
+    x = as_tensor("take", x, indices)
+    # Indexing a view handle reaches its root directly, so the adjoint costs only what was taken.
+    x, axis = with_axis("take", x.reshape(-1) if axis is None else x, axis)
     indices = _in_range("take", integers("take", x, indices), x.shape[axis], mode)
     taken = x[(slice(None),) * axis + (flat(indices),)]
     return reshaped(taken, resized(x.shape, axis, *indices.shape))

@@ -22,10 +22,10 @@ import numpy as _numpy
 from tensorad._interop import drop_in as _drop_in
 
 ndarray = _drop_in.ndarray
-r_, c_ = _drop_in.Joiner("r_"), _drop_in.Joiner("c_")
+r_, c_, mgrid, ogrid = map(_drop_in.Bracketed, ("r_", "c_", "mgrid", "ogrid"))
 linalg = _drop_in.submodule(__name__, _numpy.linalg)
 fft = _drop_in.submodule(__name__, _numpy.fft)
-random = _drop_in.submodule(__name__, _numpy.random)
+random = _drop_in.random_module(__name__)
 
 
 def __getattr__(name: str) -> _Any:

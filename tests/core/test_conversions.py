@@ -23,7 +23,6 @@ LOSSY = {
     "array[[i]] = t": lambda t: np.zeros(2).__setitem__([0], t),
     "array += t": lambda t: operator.iadd(np.zeros(2), t),
     "pickle": pickle.dumps,
-    "deepcopy": copy.deepcopy,
 }
 
 

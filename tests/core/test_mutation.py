@@ -138,7 +138,7 @@ def test_scalars_and_0d_arrays(make, view):
     "take",
     [
         ta.tensor, ta.Tensor, ta.stop_gradient, ta.Tensor.copy, ta.Tensor.detach, ta.Tensor.numpy,
-        ta.Tensor.flatten, np.asarray, operator.pos, lambda x: x.astype(x.dtype),
+        ta.Tensor.flatten, np.array, operator.pos, lambda x: x.astype(x.dtype),
         lambda x: ta.asarray(x, copy=True), lambda x: ta.concatenate([x]),
         lambda x: x.sum(axis=()), lambda x: ta.clip(x),
     ],
