@@ -97,6 +97,15 @@ def test_gradient(f, at, expected, device):
     np.testing.assert_allclose(x.grad.numpy(), expected, rtol=1e-14)
 
 
+@pytest.mark.parametrize(("f", "at", "expected"), CASES.values(), ids=CASES)
+@pytest.mark.filterwarnings("ignore:compile. .*C compiler")
+def test_replayed_gradient(f, at, expected, device):
+    compiled = ta.compile(grad(f))
+    results = [compiled(np.array(at, float)) for _ in range(2)]
+    assert compiled.stats.replays == 1
+    np.testing.assert_allclose(results[1].numpy(), expected, 1e-12)
+
+
 def test_gradient_of_max_keeps_float32(device):
     assert grad(ta.max)(np.ones(3, np.float32)).dtype == np.float32
 
