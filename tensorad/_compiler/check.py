@@ -51,9 +51,8 @@ def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any
         return MISS
     replayed = outcome(result)
     for tensor, array, grad in before:
-        tensor._drop_views()
-        tensor._array, tensor._grad = array, grad
-        tensor._version += 1
+        tensor._replace(array)
+        tensor._grad = grad
     for array, content in contents:
         array[...] = content
     result = function(*arguments.args, **arguments.kwargs)

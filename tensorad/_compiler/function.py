@@ -73,7 +73,6 @@ class Compiled:
         self._changed_state: set[Any] = set()
         self._shortcuts: dict[Plan, Shortcut | None] = {}
         self._shortcut: Shortcut | None = None  # that of the last plan used
-        self._has_warned = False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, FunctionType)
@@ -175,10 +174,10 @@ class Compiled:
     def _fall_back(self, reason: str) -> None:
         """Count an eager call, and warn if it is the first."""
         self.stats.eager_calls += 1
+        is_first = not self.stats.reasons
         if reason not in self.stats.reasons:
             self.stats.reasons.append(reason)
-        if not self._has_warned:
-            self._has_warned = True
+        if is_first:
             name = getattr(self._function, "__name__", type(self._function).__name__)
             warn(f"compile: {name} runs eagerly, because {reason}.")
 

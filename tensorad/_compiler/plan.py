@@ -88,13 +88,6 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
     return tensor._array.shape, tensor._array.dtype, tensor._backend, tensor._kind, state
 
 
-def _own(tensor: Tensor) -> None:
-    """Give `tensor` a buffer that a replay may overwrite."""
-    tensor._drop_views()
-    if not tensor._backend.is_exclusive(tensor._array):
-        tensor._array = tensor._backend.copy(tensor._array)
-
-
 def _has_spare_grad(owner: Tensor) -> bool:
     """Whether nobody could tell if the gradient of `owner` were overwritten, not replaced."""
     return (
@@ -141,7 +134,7 @@ class Plan:
                 return False
             for tensor in self.effects.captured:
                 if id(tensor) in self.state_ids:
-                    _own(tensor)
+                    tensor._own()
                 else:
                     tensor._array = tensor._backend.contiguous(tensor._array)
             self.versions[:] = versions
@@ -169,7 +162,7 @@ class Plan:
         if slot in self._need_stand_in:
             value = slots[slot] = stand_in(value, self._home)
             if slot in self._written:
-                _own(value)
+                value._own()
         if isinstance(value, Tensor):
             return value._backend.contiguous(value._value())
         array = np.asarray(value)
@@ -189,7 +182,7 @@ class Plan:
             return MISS
 
         for tensor in self.state:
-            _own(tensor)
+            tensor._own()
         slots += found
         arrays = [self._array(slots, slot) for slot in range(len(slots))]
         for shape, dtype, backend, kind, owner in self.made:

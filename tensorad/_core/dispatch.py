@@ -171,7 +171,5 @@ def common_backend(name: str, operands: Sequence[Any]) -> Backend:
 def overwrite(op: Op, root: Tensor, *operands: Any, **params: Any) -> None:
     """Rebind `root` to the result of an overwriting op, in its own buffer if nobody can tell."""
     root._touch()
-    root._drop_views()
-    if not root._backend.is_exclusive(root._array):
-        root._array = root._backend.copy(root._array)
+    root._own()
     root._rebind(apply(op, root, *operands, **params))

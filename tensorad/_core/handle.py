@@ -150,8 +150,14 @@ class Handle:
             self._make_leaf()
 
     def _replace(self, array: Array) -> None:
-        """Give this root a new value of its shape and dtype, while nothing is being recorded."""
+        """Give this root a raw array as its value, which no reader follows."""
         if self._views:
             self._drop_views()
         self._array, self._marks = array, None
         self._version += 1
+
+    def _own(self) -> None:
+        """Give this root a buffer that may be overwritten, by copying it if anyone could tell."""
+        self._drop_views()
+        if not self._backend.is_exclusive(self._array):
+            self._array = self._backend.copy(self._array)
