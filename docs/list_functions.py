@@ -5,7 +5,9 @@ import inspect
 import tensorad as ta
 from tensorad._core.registry import FUNCTIONS
 
-OTHER_LAYERS = ("tensorad._autodiff", "tensorad._backend", "tensorad._compiler")
+OTHER_LAYERS = tuple(
+    f"tensorad.{layer}" for layer in ("_autodiff", "_backend", "_compiler", "_toolbox", "nn")
+)
 HEADER = """\
 # Functions
 

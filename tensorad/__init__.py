@@ -7,8 +7,31 @@ import numpy as _np
 import tensorad._autodiff.backward
 import tensorad._interop.dispatch
 import tensorad._ops.indexing
-from tensorad import _linalg, _routines, cuda, data, fft, linalg, memory, nn, optim, random, special
-from tensorad._autodiff.transforms import grad, value_and_grad
+from tensorad import (
+    _linalg,
+    _routines,
+    autograd,
+    cuda,
+    data,
+    fft,
+    linalg,
+    memory,
+    nn,
+    optim,
+    random,
+    special,
+)
+from tensorad._autodiff.anomaly import detect_anomaly
+from tensorad._autodiff.batching import vmap
+from tensorad._autodiff.checkpoint import checkpoint
+from tensorad._autodiff.custom import custom_jvp, custom_vjp, skip
+from tensorad._autodiff.forward import hvp, jvp
+from tensorad._autodiff.jacobians import hessian, jacobian
+from tensorad._autodiff.laplacian import laplacian
+from tensorad._autodiff.mixed import forward
+from tensorad._autodiff.primitive import primitive
+from tensorad._autodiff.taylor import derivatives
+from tensorad._autodiff.transforms import grad, value_and_grad, vjp
 from tensorad._backend.device import Device, current_device, device, set_default_device
 from tensorad._backend.errors import DeviceError
 from tensorad._compiler.entry import compile
@@ -34,6 +57,10 @@ from tensorad._ops.matmul import *
 from tensorad._ops.reduction import *
 from tensorad._ops.shape import *
 from tensorad._routines import *
+from tensorad._toolbox.checking import check_grads
+from tensorad._toolbox.objective import ravel_tree, scipy_objective
+from tensorad._toolbox.sparse import sparse_hessian, sparse_jacobian
+from tensorad.nn._stateless import functional_call
 
 del tensorad  # the name that the imports for their hooks left behind
 
@@ -92,6 +119,12 @@ __all__ = [
     "uint32",
     "uint64",
     "value_and_grad",
+]  # fmt: skip
+__all__ += [
+    "autograd", "check_grads", "checkpoint", "custom_jvp", "custom_vjp", "derivatives",
+    "detect_anomaly", "forward", "functional_call", "hessian", "hvp", "jacobian", "jvp",
+    "laplacian", "primitive", "ravel_tree", "scipy_objective", "skip", "sparse_hessian",
+    "sparse_jacobian", "vjp", "vmap",
 ]  # fmt: skip
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorad._backend.dtypes import FLOAT64, INDEX, DType, checked_dtype
 from tensorad._backend.layout import Shape
 from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.mode import current_mode, no_grad
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_shape, as_tensor, convert
@@ -66,12 +68,35 @@ def _floating(name: str, dtype: Any) -> DType:
 
 
 def _require(holds: Any, complaint: str) -> None:
-    if not (holds if isinstance(holds, bool) else holds.all()):
+    if not (holds if isinstance(holds, bool) else whole_batch(holds).all()):
         raise ValueError(complaint)
 
 
 def _parameter(name: str, value: Any, *others: Any) -> Any:
     return value if type(value) in (int, float) else as_tensor(name, value, *others)
+
+
+def _draw_for_each_example(
+    state: Tensor, operands: list[Tensor], method: str, shape: Shape, dtype: DType
+) -> Tensor:
+    """Draw from `state`. Under `vmap`, each example gets other numbers."""
+    levels = current_mode().batches
+    sizes = tuple([level.size for level in levels])
+
+    def by_example(batch: Tensor) -> Tensor:
+        for level in levels:
+            batch = level.example_of(batch)
+        return batch
+
+    is_shared = not any(value._batch() for value in (state, *operands))
+    if is_shared and method not in ("permutation", "choice"):  # its elements are independent
+        shape = (*sizes, *shape)
+        return by_example(apply(draw, state, *operands, method=method, shape=shape, dtype=dtype))
+    if levels:  # a key of its own for each example
+        offsets = np.zeros((*sizes, 3), np.uint64)
+        offsets[..., 0] = np.arange(1, prod(sizes) + 1).reshape(sizes)
+        state = state + by_example(convert(method, offsets, None, CPU))
+    return apply(draw, state, *operands, method=method, shape=shape, dtype=dtype)
 
 
 class Generator:
@@ -112,7 +137,7 @@ class Generator:
     def _draw(self, method: str, shape: Shape, dtype: DType, *operands: Any) -> Tensor:
         with _lock, no_grad():
             on_host = [convert(method, value, None, CPU).to("cpu") for value in operands]
-            result = apply(draw, self._state, *on_host, method=method, shape=shape, dtype=dtype)
+            result = _draw_for_each_example(self._state, on_host, method, shape, dtype)
             self._state += _ONE_DRAW
         return result
 

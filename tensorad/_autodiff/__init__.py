@@ -1,1 +1,1 @@
-"""Reverse mode, and the transforms made of it."""
+"""Reverse mode, forward mode, batching and Taylor mode, and the transforms made of them."""

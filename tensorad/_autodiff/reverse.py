@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._autodiff.saved import SavedValues
 from tensorad._backend.cpu import CPU
-from tensorad._backend.dtypes import PYTHON_SCALARS
 from tensorad._core.dispatch import overwrite
 from tensorad._core.handle import ARRAY
-from tensorad._core.mode import GRAD, RAW, current_mode
+from tensorad._core.mode import GRAD, RAW, current_mode, run_rule
 from tensorad._core.node import SPENT, Marker, Node
-from tensorad._core.op import OPS, OUTPUT, Patch
+from tensorad._core.op import OPS, Patch
 from tensorad._core.tensor import Tensor, snapshot, wrap
 from tensorad._ops.creation import constant, zeros
 
@@ -41,53 +41,72 @@ def spent_error(name: str) -> RuntimeError:
 
 
 def sweep(
-    root: Node,
-    seed: Tensor,
+    seeds: dict[Node, Tensor],
     nodes: Sequence[Node],
     *,
     only: Container[Node] | None = None,
+    also: Container[Node] = (),
     create_graph: bool,
     retire: Marker | None,
 ) -> dict[Node, Tensor]:
-    """Pull `seed` back from `root`, and return the cotangents that reach nodes with no inputs.
+    """Pull `seeds` back through `nodes`, and return the cotangents that come out at the far end.
+
+    The results are always differentiable in the seeds, and carry the tangents of running levels.
 
     Parameters
     ----------
     nodes
         The nodes to pass through, latest first.
     only
-        The nodes whose cotangents are wanted. By default, all.
+        The nodes whose cotangents are computed. By default, all.
+    also
+        Those of `nodes` whose cotangents are returned too.
     create_graph
-        Whether the sweep's own work is differentiable.
+        Whether the results are differentiable in the saved values.
     retire
         What a node with saved values becomes once passed, or None to keep them.
     """
-    raw = not (create_graph or current_mode().readers) and {n.backend for n in nodes} <= {CPU}
-    pending: dict[Node, Any] = {root: seed._value() if raw else seed}
-    with RAW if raw else GRAD[bool(create_graph)], np.errstate(all="ignore"):
+    raw = (
+        not (create_graph or current_mode().readers)
+        and all(s._node is None and not s._marks and s._backend is CPU for s in seeds.values())
+        and {node.marks is None and node.backend for node in nodes} <= {CPU}
+    )
+    pending: dict[Node, Any] = {n: seed._value() if raw else seed for n, seed in seeds.items()}
+    found, values = {}, None if raw else SavedValues(with_nodes=create_graph)
+    with RAW if raw else GRAD[True], np.errstate(all="ignore"):
         for node in nodes:
             if node.inputs:
                 if node in pending:
-                    _pass(node, pending, only, raw)
+                    if node in also:
+                        found[node] = pending[node]
+                    _pass(node, pending, only, values)
                 if retire is not None and node.saved is not None:
                     node.retire(retire)
+        found.update(pending)
         if raw:
-            return {node: wrap(np.asarray(g), CPU, ARRAY) for node, g in pending.items()}
-        return {node: snapshot(g, ARRAY) for node, g in pending.items()}
+            return {node: wrap(np.asarray(g), CPU, ARRAY) for node, g in found.items()}
+        return {node: snapshot(g, ARRAY) for node, g in found.items()}
 
 
-def _pass(node: Node, pending: dict[Node, Any], only: Container[Node] | None, raw: bool) -> None:
-    """Turn the finished cotangent of `node` into additions to those of its inputs."""
-    inputs, op = node.inputs, node.op
+def _pass(
+    node: Node, pending: dict[Node, Any], only: Container[Node] | None, values: SavedValues | None
+) -> None:
+    """Turn the finished cotangent of `node` into additions to those of its inputs.
+
+    Without `values`, the cotangents are raw arrays.
+    """
+    inputs, op, raw = node.inputs, node.op, values is None
     if only is not None:
         inputs = tuple([source if source in only else None for source in inputs])
-    saved = node.saved if raw or node.saved is None else _saved_tensors(node)
     if op.overwrites:  # in C order once, not once for every write that the cotangent passes
         if raw:
             pending[node] = CPU.contiguous(pending[node])
         else:
             pending[node]._array = node.backend.contiguous(pending[node]._value())
-    parts = op.pullback(node, pending[node], inputs, saved)
+    if values is None:
+        parts = op.pullback(node, pending[node], inputs, node.saved)
+    else:
+        parts = run_rule(node, op.pullback, node, pending[node], inputs, values.of(node))
     if op.overwrites and inputs[0] is not None and type(parts[0]) is Patch:
         _patch(pending, node, parts[0], raw)
         parts[0] = pending[node]
@@ -123,26 +142,6 @@ def _patch(pending: dict[Node, Any], node: Node, patch: Patch, raw: bool) -> Non
     else:
         pending[node] = snapshot(pending[node])  # another node may hold the same handle
         overwrite(patch.op, pending[node], *patch.operands, **patch.params)
-
-
-def _saved_tensors(node: Node) -> dict[int, Any]:
-    """Return the saved values as the tensors that they were, so that rules can be recorded."""
-    assert node.saved is not None
-    tensors = {}
-    for position, value in node.saved.items():
-        if type(value) not in PYTHON_SCALARS:
-            value = wrap(value, node.backend)
-            if position >= 0:
-                value._node = node.inputs[position]
-            elif value.dtype.kind in "fc":
-                value._node = node if node.op.outputs == 1 else node.pick(OUTPUT - position, value)
-            if node.marks is not None and position in node.marks:
-                value._marks = node.marks[position]
-            elif node.marks is not None:  # a copy of the caller's NumPy array
-                for reader in current_mode().readers:
-                    reader.created(value)
-        tensors[position] = value
-    return tensors
 
 
 def is_spent(nodes: Sequence[Node]) -> bool:

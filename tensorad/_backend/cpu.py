@@ -1,6 +1,8 @@
 """The NumPy backend."""
 
-from contextlib import AbstractContextManager, nullcontext
+import os
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from math import prod
 from sys import getrefcount
 from typing import Any
@@ -13,6 +15,18 @@ from tensorad._backend.pool import Block, Pool
 from tensorad._backend.protocol import Array, Backend, MemoryStats
 
 _NO_CONTEXT = nullcontext()
+
+
+@cache
+def _host_capacity() -> int:
+    """Return the size of the physical memory, or a container's limit if that is less."""
+    limits = [1 << 47]  # the address space
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(ValueError, OSError), open(f"/sys/fs/cgroup/{name}", "rb") as file:
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 class NumPyBackend(Backend):
@@ -71,6 +85,9 @@ class NumPyBackend(Backend):
 
     def pinned_bytes(self, array: Array) -> int:
         return array.base.nbytes if type(array.base) is np.ndarray else -1
+
+    def capacity(self) -> int:
+        return _host_capacity()
 
     def stats(self) -> MemoryStats:
         return self.pool.stats()

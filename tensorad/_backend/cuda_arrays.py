@@ -105,6 +105,10 @@ class CuPyBackend(Backend):
         size = array.data.mem.size
         return size if size > _POOL_GRAIN else -1
 
+    def capacity(self) -> int:
+        with self.activate():
+            return self.xp.cuda.runtime.memGetInfo()[1]
+
     def stats(self) -> MemoryStats:
         with self._cuda.Device(self.index), self._lock:
             reuses = self._requests - self._allocations

@@ -87,6 +87,10 @@ class Backend(ABC):
         """Return the size of the buffer that `array` is a window on, or -1 if it is its own."""
 
     @abstractmethod
+    def capacity(self) -> int:
+        """Return the most bytes that the device could ever give this process."""
+
+    @abstractmethod
     def stats(self) -> MemoryStats:
         """Return the pool's counters."""
 

@@ -13,7 +13,8 @@ from tensorad._backend.device import current_backend
 from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED, host_array
 from tensorad._backend.protocol import Backend
 from tensorad._core.handle import WEAK
-from tensorad._core.mode import Mode, current_mode
+from tensorad._core.level import Level, levels_of
+from tensorad._core.mode import Mode, current_mode, run_rule
 from tensorad._core.node import Node
 from tensorad._core.op import OPS, OUTPUT, Op
 from tensorad._core.protocols import mixed_devices
@@ -25,11 +26,11 @@ _ndarray = np.ndarray
 
 @hook
 def apply(op: Op, *operands: Any, **params: Any) -> Any:
-    """Run `op` at once, and record it for the derivative graph and the active readers."""
+    """Run `op` at once, and record it for the derivative graph, the readers and the levels."""
     backend: Backend | None = None
     arrays = []
     nodes: list[Node | None] = []
-    tracked = borrowed = False
+    tracked = borrowed = marked = False
     for operand in operands:
         if isinstance(operand, Tensor):
             array = operand._array
@@ -44,6 +45,8 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
             node = operand._node
             if node is not None:
                 tracked = True
+            if operand._marks is not None:
+                marked = True
             arrays.append(array)
             nodes.append(node)
             continue
@@ -61,46 +64,106 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
 
     mode = current_mode()
     tracked = tracked and mode.grad
-    if tracked and not op.differentiable and op.composite is not None:
+    if tracked and mode.oldest:
+        tracked = _forget_old(nodes, mode.oldest, op)
+    levels = levels_of(operands) if marked else ()
+    if op.composite is not None and (
+        (tracked and not op.differentiable) or (levels and _expands(op, levels, mode))
+    ):
         return op.composite(*operands, **params)
     if backend is not CPU and (borrowed or PYTHON_SCALARS.issuperset(map(type, operands))):
         return apply(op, *_conform(op, operands, lift=True), **params)
-    try:
-        if backend is CPU:
-            out = op.evaluate(CPU, *arrays, **params)
-        else:
-            with backend.activate():
-                out = op.evaluate(backend, *arrays, **params)
-    except Exception:
-        for reader in mode.readers:
-            reader.failed(op)
-        raise
-    if "target" in params:  # a transfer: the result is on another device than the operand
-        backend = params["target"]
 
-    results = [wrap(out, backend)] if op.outputs == 1 else list(map(wrap, out, repeat(backend)))
-    for reader in mode.readers:
-        reader.read(op, operands, params, results)
-    if tracked and op.differentiable and (op.outputs > 1 or out.dtype.kind in "fc"):
-        inputs, first = tuple(nodes), results[0]._array
-        node = Node(op, inputs, params, first.shape, first.dtype, backend)
-        if op.outputs == 1:
-            results[0]._node = node
-        else:
-            for index, result in enumerate(results):
-                if result._array.dtype.kind in "fc":
-                    result._node = node.pick(index, result._array)
-        if positions := op.saves(inputs):
-            _save(node, positions, operands, results, mode)
+    if levels and levels[0].batches:
+        results = list(levels.pop(0).read(op, operands, params, ()))
+        backend = results[0]._backend
+    else:
+        try:
+            if backend is CPU:
+                out = op.evaluate(CPU, *arrays, **params)
+            else:
+                with backend.activate():
+                    out = op.evaluate(backend, *arrays, **params)
+        except Exception:
+            for reader in mode.readers:
+                reader.failed(op)
+            raise
+        if "target" in params:  # a transfer: the result is on another device than the operand
+            backend = params["target"]
+        results = [wrap(out, backend)] if op.outputs == 1 else list(map(wrap, out, repeat(backend)))
+        for reader in mode.readers:
+            if op.aliases:
+                for operand, result in zip(operands, results):
+                    reader.read(OPS["identity"], (operand,), {}, (result,))
+            else:
+                reader.read(op, operands, params, results)
+
+    if (tracked or levels) and op.differentiable:
+        first, node = results[0]._array, None
+        if op.outputs == 1 and first.dtype.kind not in "fc":
+            return results[0]
+        if tracked:
+            node = Node(op, tuple(nodes), params, first.shape, first.dtype, backend)
+            if mode.in_transform:
+                node.origin = min([source.origin for source in nodes if source is not None])
+            if op.outputs == 1:
+                results[0]._node = node
+            else:
+                for index, result in enumerate(results):
+                    if result._array.dtype.kind in "fc":
+                        result._node = node.pick(index, result._array)
+        if levels and mode.grad:
+            _carry(levels, op, operands, params, results)
+        if node is not None:
+            is_followed = marked or op.aliases or bool(mode.readers)
+            if positions := op.saves(node.inputs):
+                _save(node, positions, operands, results, is_followed)
+            if is_followed:
+                for follower in (*mode.readers, *levels):
+                    follower.noted(node)
     return results[0] if op.outputs == 1 else results
 
 
-def _save(
-    node: Node, positions: Sequence[int], operands: Sequence[Any], results: list[Tensor], mode: Mode
+def _forget_old(nodes: list[Node | None], oldest: int, op: Op) -> bool:
+    """Drop the nodes from before `oldest`, but for one written to. Return whether any is left."""
+    for position in range(op.overwrites, len(nodes)):
+        if (node := nodes[position]) is not None and node.serial < oldest:
+            nodes[position] = None
+    return any(nodes)
+
+
+def _expands(op: Op, levels: list[Level], mode: Mode) -> bool:
+    """Whether the levels need the op's composite form."""
+    return op.fused or (mode.grad and not op.differentiable and not levels[-1].batches)
+
+
+def _carry(
+    levels: list[Level],
+    op: Op,
+    operands: Sequence[Any],
+    params: dict[str, Any],
+    results: Sequence[Tensor],
 ) -> None:
-    """Keep the values that `node`'s pullback needs, safe from any later write."""
+    """Have each level mark the results. An inner level's rule relies on the outer ones' marks."""
+    with np.errstate(all="ignore"):
+        for level in levels:
+            for result, mark in zip(
+                results, run_rule(op, level.read, op, operands, params, results)
+            ):
+                if mark is not None:
+                    level.mark(result, mark)
+
+
+def _save(
+    node: Node,
+    positions: Sequence[int],
+    operands: Sequence[Any],
+    results: list[Tensor],
+    marks: bool,
+) -> None:
+    """Keep the values that `node`'s rules need, safe from any later write."""
     saved = node.saved = {}
-    if mode.readers:
+    if marks:
         node.marks = {}
     for position in positions:
         value = results[OUTPUT - position] if position < 0 else operands[position]

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.mode import Reader, current_mode
+from tensorad._core.mode import current_mode
 from tensorad._core.node import LEAF, Node
 from tensorad._core.registry import HOOKS
 
 if TYPE_CHECKING:
+    from tensorad._core.level import Level
     from tensorad._core.tensor import Tensor
 
 # What a 0-d tensor stands for, which decides how `+=` and promotion treat it.
@@ -82,7 +83,7 @@ class Handle:
     _array: Array  # None in a view whose root has moved on; its memory order is arbitrary
     _backend: Backend
     _node: Node | None  # the value's place in the derivative graph
-    _marks: dict[Reader, Any] | None  # never changed in place, since values share it
+    _marks: dict[Any, Any] | None  # by reader or level; values share it, so it never changes
     _grad: Tensor | None
     _kind: int
     _version: int  # rises with every change but a replay's overwriting of the buffer
@@ -109,6 +110,32 @@ class Handle:
     def _is_leaf(self) -> bool:
         return self._node is not None and self._node.op is LEAF
 
+    def _batch(self) -> Level | None:
+        """Return the level for whose batch this value stands in. Its own elements mean nothing."""
+        for key in self._marks or ():
+            if key.is_level and key.batches:
+                return key
+        return None
+
+    def _has_tangent(self) -> bool:
+        """Whether a running level carries a derivative of the value, or batches one that has."""
+        for key, mark in (self._marks or {}).items():
+            is_carried = key.is_level and key.running and mark is not None
+            if is_carried and (not key.batches or mark._has_derivative()):
+                return True
+        return False
+
+    def _has_derivative(self) -> bool:
+        """Whether the value is in a derivative graph or has a tangent."""
+        return self._node is not None or (self._marks is not None and self._has_tangent())
+
+    def _escape(self, how: str) -> None:
+        """Tell the levels that the elements are about to be read, which some do not allow."""
+        self._value()
+        for key in self._marks or ():
+            if key.is_level:
+                key.escaped(how)
+
     def _make_leaf(self) -> None:
         array = self._array
         params = {"tensor": weakref.ref(self)}
@@ -117,8 +144,9 @@ class Handle:
     def _touch(self) -> None:
         """Tell the readers that the value is about to be used other than as an operand."""
         self._value()
-        for reader in current_mode().readers:
-            reader.touch(self)  # type: ignore[arg-type]
+        if (readers := current_mode().readers) and not self._batch():
+            for reader in readers:
+                reader.touch(self)  # type: ignore[arg-type]
 
     def _watch(self, view: Handle) -> None:
         """Note that `view` caches a value of this root."""
@@ -140,6 +168,8 @@ class Handle:
             value._touch()
             self._touch()
         array, marks, node, old = value._array, value._marks, value._node, self._node
+        if marks is not None and (level := value._batch()) and level is not self._batch():
+            level.enters(self)  # type: ignore[arg-type]
         if self._views:
             self._drop_views()
         self._array, self._marks, self._backend = array, marks, value._backend
@@ -159,5 +189,5 @@ class Handle:
     def _own(self) -> None:
         """Give this root a buffer that may be overwritten, by copying it if anyone could tell."""
         self._drop_views()
-        if not self._backend.is_exclusive(self._array):
+        if not self._backend.is_exclusive(self._array) and not self._batch():
             self._array = self._backend.copy(self._array)

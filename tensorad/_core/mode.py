@@ -2,61 +2,62 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from tensorad._core.node import Node
     from tensorad._core.op import Op
     from tensorad._core.tensor import Tensor
 
 
-class Reader(ABC):
+class Reader:
     """Something that follows every op as it runs, differentiable or not.
 
     A reader keeps what it knows of a value in the tensor's `_marks`, which travel with the
     value through assignments and into saved values.
     """
 
-    @abstractmethod
+    is_level = False
+
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
     ) -> None:
         """`op` has run. Operands are tensors, Python scalars or a caller's NumPy arrays."""
 
-    @abstractmethod
     def failed(self, op: Op) -> None:
         """`op` has raised, perhaps because of its operands' values."""
 
-    @abstractmethod
     def created(self, tensor: Tensor) -> None:
         """`tensor` was made from host data."""
 
-    @abstractmethod
     def touch(self, tensor: Tensor) -> None:
         """`tensor`'s value is about to be shared, replaced or differentiated without an op."""
 
-    @abstractmethod
     def grad_accessed(self, tensor: Tensor, writing: bool) -> None:
         """`tensor.grad` is about to be read or set."""
 
-    @abstractmethod
     def branched(self, tensor: Tensor) -> None:
         """Python code is about to depend on the one element of `tensor`."""
 
-    @abstractmethod
     def escaped(self, tensor: Tensor, how: str) -> None:
         """`tensor`'s value is about to leave for Python or NumPy, through the call `how`."""
 
-    @abstractmethod
     def formatted(self, tensor: Tensor) -> None:
         """`tensor`'s value is about to become text."""
 
-    @abstractmethod
     def float_arithmetic(self, result: Tensor) -> None:
         """`result` stands for a Python float, and was read from the library or computed."""
+
+    def noted(self, node: Node) -> None:
+        """`node` has been added to the derivative graph, with its saved values."""
+
+    def run_rule(self, subject: Node | Op, rule: Callable[[], Any]) -> Any:
+        """Return what a derivative rule gives: that of a node, or of an op that has just run."""
+        return rule()
 
 
 class Mode(NamedTuple):
@@ -74,12 +75,26 @@ class Mode(NamedTuple):
     raw: bool = False
     """Whether rules are being run on raw NumPy arrays, because nothing records them."""
 
+    oldest: int = 0
+    """In a transform that was called under `no_grad`, nodes before this serial are constants."""
+
+    batches: tuple[Any, ...] = ()
+    """The levels of the enclosing `vmap` calls, outermost first, for which random draws vary."""
+
     outer: Mode | None = None
     """The mode to restore when the innermost `switch` block ends."""
 
 
 _mode: ContextVar[Mode] = ContextVar("tensorad.mode", default=Mode())  # noqa: B039 (immutable)
 current_mode: Callable[[], Mode] = _mode.get
+
+
+def run_rule(subject: Node | Op, rule: Callable[..., Any], *args: Any) -> Any:
+    """Return `rule(*args)`, letting the readers know that its ops are a derivative rule's."""
+    call: Callable[[], Any] = partial(rule, *args)
+    for reader in current_mode().readers:
+        call = partial(reader.run_rule, subject, call)
+    return call()
 
 
 class switch(ContextDecorator):

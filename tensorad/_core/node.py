@@ -43,6 +43,9 @@ class _Pick(Op):
     def pullback(self, node: Node, g: Any, inputs: Any, saved: Any) -> list[Any]:
         return [{node.params["index"]: g}]
 
+    def pushforward(self, node: Node, tangents: Any, saved: Any) -> Any:
+        return tangents[0][node.params["index"]]
+
 
 PICK = _Pick()
 
@@ -54,7 +57,10 @@ class Node:
     compiler's tape every input is a node. Serials rise in the order of recording.
     """
 
-    __slots__ = ("backend", "dtype", "inputs", "marks", "op", "params", "saved", "serial", "shape")
+    __slots__ = (
+        "__weakref__", "backend", "dtype", "inputs", "marks", "op", "origin", "params", "saved",
+        "serial", "shape",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -73,11 +79,18 @@ class Node:
         self.backend = backend
         self.serial = next_serial()
         self.saved: dict[int, Any] | None = None
-        self.marks: dict[int, Any] | None = None  # the readers' marks on the saved values
+        self.marks: dict[int, Any] | None = None  # the marks on the saved values
+        self.origin = 0  # no leaf or transform's argument before this serial feeds the node
 
     def pick(self, index: int, array: Any) -> Node:
         """Return a new node for one of this node's several results, whose value is `array`."""
-        return Node(PICK, (self,), {"index": index}, array.shape, array.dtype, self.backend)
+        return self.followed_by(PICK, {"index": index}, array)
+
+    def followed_by(self, op: Op, params: dict[str, Any], array: Any) -> Node:
+        """Return a new node whose only input is this one, and whose value is `array`."""
+        node = Node(op, (self,), params, array.shape, array.dtype, self.backend)
+        node.origin = self.origin
+        return node
 
     def retire(self, marker: Marker) -> None:
         """Let go of the saved values and of the graph behind this node."""

@@ -34,7 +34,16 @@ class Op:
     outputs = 1
 
     differentiable = False
-    """Whether the op has a `pullback`."""
+    """Whether the op has a `pullback` and a `pushforward`."""
+
+    bilinear = False
+    """Whether the op is a product: linear in each of its two operands."""
+
+    fused = False
+    """Whether the op is only a fast path, so that `jvp`, `vmap` and the like run its composite."""
+
+    aliases = False
+    """Whether result i is operand i under another derivative. Readers see identities then."""
 
     overwrites = False
     """Whether `evaluate` writes into operand 0 and returns it. Call such ops by `overwrite`."""
@@ -79,7 +88,7 @@ class Op:
         return None
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        """Return the positions of the values that `pullback` needs for the tracked operands."""
+        """Return the positions of the values that either rule needs for the tracked operands."""
         return ()
 
     pullback: Callable[..., list[Any]]
@@ -89,6 +98,20 @@ class Op:
     the values that `saves` asked for, by position. A rule is written in ops and operators, so
     that it runs on tensors and raw arrays alike, and it never branches on values. With several
     outputs, `cotangent` is a dict by output number, which lacks those whose cotangent is zero.
+    """
+
+    pushforward: Callable[..., Any]
+    """`pushforward(node, tangents, saved)` gives the tangent of the result, or of each.
+
+    A tangent has the shape and dtype of its primal, or is None for zero; at least one operand has
+    one. `saved` is as for `pullback`. An op that overwrites may overwrite `tangents[0]`. Taylor
+    mode, the Laplacian and sparsity patterns all follow from this rule.
+    """
+
+    batch: Callable[..., Any]
+    """`batch(size, operands, batched, **params)` runs the op on `size` examples at once.
+
+    The results, and the operands that are `batched`, have the examples along a new first axis.
     """
 
 

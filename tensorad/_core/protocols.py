@@ -26,6 +26,7 @@ def _on_host(tensor: Tensor, copy: bool = False) -> np.ndarray:
 
 def escape(tensor: Tensor, how: str, copy: bool = True) -> np.ndarray:
     """Return the value as a NumPy array, which no reader can follow."""
+    tensor._escape(how)
     for reader in current_mode().readers:
         reader.escaped(tensor, how)
     return _on_host(tensor, copy)
@@ -33,6 +34,7 @@ def escape(tensor: Tensor, how: str, copy: bool = True) -> np.ndarray:
 
 def decide(tensor: Tensor, kind: type) -> Any:
     """Return the one element as a `kind`, telling the readers that Python relies on it."""
+    tensor._escape("a branch on it" if kind is bool else f"{kind.__name__}()")
     result = kind(_on_host(tensor).item())
     if readers := current_mode().readers:
         if kind is bool:
@@ -46,6 +48,7 @@ def decide(tensor: Tensor, kind: type) -> Any:
 
 def for_text(tensor: Tensor) -> np.ndarray:
     """Return the value as a NumPy array, to be formatted."""
+    tensor._escape("formatting")
     if tensor._kind == WEAK:  # its text may serve as a key, so the value must be guarded
         decide(tensor, float)
     for reader in current_mode().readers:
@@ -55,6 +58,9 @@ def for_text(tensor: Tensor) -> np.ndarray:
 
 def describe(tensor: Tensor) -> str:
     """Return the tensor's `repr`."""
+    tensor._value()
+    if tensor._batch():
+        return f"tensor(<one for each example>, shape={tensor.shape}, dtype={tensor.dtype})"
     array = for_text(tensor)
     parts = [np.array2string(array, separator=", ", prefix="tensor(")]
     if array.size == 0 and array.ndim > 1:
@@ -68,10 +74,24 @@ def describe(tensor: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
+def would_lose_derivative(tensor: Tensor) -> bool:
+    """Whether `tensor` has a derivative that could still be asked for."""
+    tensor._value()
+    return tensor._has_tangent() or can_differentiate(tensor._node)
+
+
+def whole_batch(tensor: Tensor) -> Tensor:
+    """Return the values that `tensor` has in all examples, with an axis for each `vmap`."""
+    tensor._value()
+    while level := tensor._batch():
+        tensor = level.mark_of(tensor)
+    return tensor
+
+
 def refuse_lost_derivative(tensor: Tensor, how: str, remedy: str) -> None:
     """Raise if converting `tensor` would drop a derivative that could still be asked for."""
-    tensor._value()
-    if tensor._node is not None and current_mode().grad and can_differentiate(tensor._node):
+    tensor._escape(how)
+    if tensor._has_derivative() and current_mode().grad and would_lose_derivative(tensor):
         raise TypeError(
             f"{how}: this tensor can still be differentiated, and converting it would silently "
             f"drop the derivative. Keep to tensors and ta functions, or use {remedy} to drop it "

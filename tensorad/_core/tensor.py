@@ -16,6 +16,7 @@ from tensorad._backend.protocol import Array, Backend
 from tensorad._core import protocols
 from tensorad._core.flat import Flat
 from tensorad._core.handle import ARRAY, COMPUTED, WEAK, Handle
+from tensorad._core.level import Level
 from tensorad._core.mode import current_mode
 from tensorad._core.node import CLOSED, SPENT, can_differentiate
 from tensorad._core.op import OPS
@@ -318,7 +319,9 @@ class Tensor(Handle):
         return operator.index(protocols.decide(self, int))
 
     def __format__(self, spec: str) -> str:
-        return format(protocols.for_text(self), spec) if spec or not self.shape else str(self)
+        if spec or not (self.shape or self._batch()):
+            return format(protocols.for_text(self), spec)
+        return str(self)
 
     __repr__ = protocols.describe
     __array__ = protocols.as_numpy
@@ -539,17 +542,35 @@ def wrap(array: Array, backend: Backend, kind: int = COMPUTED) -> Tensor:
 def snapshot(tensor: Tensor, kind: int = COMPUTED) -> Tensor:
     """Return an independent handle to `tensor`'s current value, usually on the same buffer.
 
-    Derivatives flow through it if they are being tracked.
+    Derivatives flow through it if they are being tracked. It has a node of its own, so that a
+    gradient in it leaves out the other uses of `tensor`.
     """
     tensor._touch()
-    if tensor._is_leaf():  # a leaf's node stands for the handle, so it cannot be shared
-        result: Tensor = HOOKS["apply"](OPS["identity"], tensor)
+    if not current_mode().grad and tensor._has_tangent():
+        result: Tensor = HOOKS["stop_gradient"](tensor)
     else:
         result = wrap(tensor._unpinned(), tensor._backend)
         result._marks = tensor._marks
         if tensor._node is not None and current_mode().grad:
-            result._node = tensor._node
+            result._node = tensor._node.followed_by(OPS["identity"], {}, result._array)
     result._kind = kind
+    return result
+
+
+def lowered(value: Any, level: Level) -> Any:
+    """Return an operand as what is outside `level` knows it: a handle that nobody else writes."""
+    if not isinstance(value, Tensor):
+        return value
+    value._touch()
+    result = wrap(value._array, value._backend)
+    if (node := value._node) is not None and node.origin < level.serial:
+        result._node = node
+    if (marks := value._marks) is not None:
+        result._marks = {
+            key: mark
+            for key, mark in marks.items()
+            if not key.is_level or (key.running and key.serial < level.serial)
+        } or None
     return result
 
 

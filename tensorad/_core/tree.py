@@ -46,6 +46,45 @@ def _fields(value: Any) -> tuple[str, ...] | None:
     return names if is_whole else None
 
 
+def leaves_along(
+    structure: Structure, tree: Any, covers: Callable[[Any], bool] = lambda value: False
+) -> list[Any] | None:
+    """Return what `tree` holds where `structure` has its leaves, or None if it does not fit.
+
+    Dicts match by key, and tuples match lists. A value that `covers` accepts stands for every leaf
+    below its place.
+    """
+    if structure is None:
+        return [tree]
+    kind, keys, parts = structure
+    if covers(tree):
+        children = [tree] * len(parts)
+    elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(parts):
+        children = list(tree)
+    elif issubclass(kind, dict) and isinstance(tree, dict) and set(tree) == set(keys):
+        children = [tree[key] for key in keys]
+    elif keys is not None and type(tree) is kind and not isinstance(tree, dict):
+        children = [getattr(tree, key) for key in keys]
+    else:
+        return None
+    leaves = []
+    for part, child in zip(parts, children):
+        if (found := leaves_along(part, child, covers)) is None:
+            return None
+        leaves += found
+    return leaves
+
+
+def paths(structure: Structure, root: str) -> list[str]:
+    """Return how each leaf is reached from something called `root`, for messages."""
+    if structure is None:
+        return [root]
+    kind, keys, parts = structure
+    form = "[{!r}]" if keys is None or issubclass(kind, dict) else ".{}"
+    steps = map(form.format, range(len(parts)) if keys is None else keys)
+    return [path for step, part in zip(steps, parts) for path in paths(part, root + step)]
+
+
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """Return a tree of the given structure around `leaves`."""
     return _put_together(structure, iter(leaves))

@@ -13,7 +13,7 @@ import numpy as np
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import PYTHON_SCALARS, SUPPORTED
 from tensorad._core.handle import ARRAY
-from tensorad._core.node import can_differentiate
+from tensorad._core.protocols import would_lose_derivative
 from tensorad._core.registry import FUNCTIONS
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._interop.dispatch import WITHOUT_DERIVATIVE, array_function
@@ -44,7 +44,7 @@ def _through_numpy(name: str, function: Callable[..., Any], call: Any, given: li
     """Call NumPy on the values of the tensors, and return its new arrays as tensors."""
     tensors = {id(value): value for value in given if isinstance(value, Tensor)}
     for tensor in tensors.values():
-        if tensor.requires_grad and can_differentiate(tensor._node):
+        if would_lose_derivative(tensor):
             raise unsupported(f"A derivative through {name}")
         if tensor._backend is not CPU and function.__name__ not in _FILES:
             raise unsupported(f"{name} on {tensor._backend.name}")

@@ -4,6 +4,9 @@ The vectors of tied eigenvalues or singular values, the extra columns of a compl
 phase of any complex vector can be rotated without changing the matrix. A function that is
 indifferent to such a rotation has a derivative, to which the rotation adds nothing. Any other
 function has none, and gets NaN. Cotangents here are conjugated: g pairs with t as Re(conj(g) t).
+
+A tangent cannot know what function will use it. Tied vectors that the perturbation couples get NaN,
+and phases and extra columns turn as little as they can.
 """
 
 from __future__ import annotations
@@ -16,7 +19,9 @@ import numpy as np
 from tensorad._backend.dtypes import DType
 from tensorad._linalg.matrices import adjoint, as_row, beside, eye_for, product
 from tensorad._ops.elementwise import select
+from tensorad._ops.pointwise import scale
 from tensorad._ops.reduction import max_op
+from tensorad._ops.shape import joined
 
 
 def largest(x: Any, *axes: int) -> Any:
@@ -65,6 +70,21 @@ def quotient(numerator: Any, divisor: Any, noise: Any, is_undefined: Any) -> Any
     vanishes = abs(divisor) <= noise
     limit = nan_where(is_undefined, 0.0, divisor.dtype)
     return numerator * select(vanishes, limit, 1 / select(vanishes, 1, divisor))
+
+
+def over_gaps(coupling: Any, gaps: Any, noise: Any) -> Any:
+    """Divide a tangent. Where a gap is mere `noise`, give NaN unless the tangent is zero."""
+    is_tied = abs(gaps) <= noise
+    return scale(coupling, nan_where(is_tied, 1.0, gaps.dtype) / select(is_tied, 1, gaps))
+
+
+def with_extra_columns(basis: Any, tangent: Any) -> Any:
+    """Return the tangent of a unitary matrix, given that of its first columns."""
+    count = tangent.shape[-1]
+    if basis.shape[-1] == count:
+        return tangent
+    of_rest = -product(basis[..., :count], product(adjoint(tangent), basis[..., count:]))
+    return joined([tangent, of_rest], basis.ndim - 1)
 
 
 def rotation(turn: Any, gaps: Any, noise: Any, cotangents: Sequence[Any], used: Any) -> Any:

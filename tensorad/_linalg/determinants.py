@@ -11,14 +11,15 @@ from numpy.linalg import LinAlgError
 
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.op import OUTPUT, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._linalg import library
 from tensorad._linalg.matrices import as_column, as_factor, eye_for
 from tensorad._linalg.operands import stack_of
 from tensorad._linalg.systems import factors_for, solve_op
 from tensorad._ops.elementwise import select
-from tensorad._ops.pointwise import cast, conj_of, scale, summed
+from tensorad._ops.families import Stacked, total
+from tensorad._ops.pointwise import cast, conj_of, real_of, scale, summed
 from tensorad._ops.views import expanded, reshaped
 
 _MATRIX_AXES = (-2, -1)
@@ -77,7 +78,12 @@ def _balanced_cofactors(backend: Backend, a: Array) -> Array:
     return xp.where(cofactors == 0, 0, cofactors * xp.exp(logs))
 
 
-class _OfMatrix(Op):
+def _paired(tangent: Any, gradient: Any) -> Any:
+    """Return the sum of the products of the elements of each two matrices."""
+    return summed(scale(tangent, gradient), (tangent.ndim - 2, tangent.ndim - 1), keepdims=False)
+
+
+class _OfMatrix(Stacked):
     """A function of a stack of square matrices, whose LU factors may follow it."""
 
     differentiable = True
@@ -95,6 +101,9 @@ class _Determinant(_OfMatrix):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [scale(as_factor(g), cofactors_op(*saved.values()))]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return _paired(tangents[0], cofactors_op(*saved.values()))
 
 
 class _Cofactors(_OfMatrix):
@@ -122,8 +131,11 @@ class _Cofactors(_OfMatrix):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [curvature_op(saved[0], g)]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return curvature_op(saved[0], tangents[0])
 
-class _Curvature(Op):
+
+class _Curvature(Stacked):
     """The Hessian of the determinant at operand 0, times operand 1."""
 
     differentiable = True
@@ -137,10 +149,17 @@ class _Curvature(Op):
                 backend.xp.copyto(out, _cofactors_by_svd(backend, a, direction))
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return 0, 1
+        return (0, 1) if tracked[0] else (0,)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [inputs[0] and self._along(saved[0], saved[1], g), inputs[1] and self(saved[0], g)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        of_a, of_direction = tangents
+        return total(
+            None if of_a is None else self._along(saved[0], saved[1], of_a),
+            None if of_direction is None else self(saved[0], of_direction),
+        )
 
     def _along(self, a: Any, direction: Any, g: Any) -> Any:
         """The determinant is linear in each row, so its derivative along `g` is the sum of the
@@ -172,9 +191,17 @@ class _Slogdet(_OfMatrix):
             weights.append((turn - conj_of(turn)) * 0.5)
         if not weights:
             return [None]
+        return [scale(as_factor(total(*weights)), self._gradient(a, factors))]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        a, *factors, sign = saved.values()
+        rate = _paired(tangents[0], self._gradient(a, factors))
+        return [(rate - conj_of(rate)) * 0.5 * sign if a.dtype.kind == "c" else None, real_of(rate)]
+
+    @staticmethod
+    def _gradient(a: Any, factors: Sequence[Any]) -> Any:
         eye = expanded(eye_for(a, a.dtype), a.shape)
-        inverse = solve_op(a, eye, *factors, transposed=True, caller="the gradient of slogdet")
-        return [scale(as_factor(sum(weights[1:], weights[0])), inverse)]
+        return solve_op(a, eye, *factors, transposed=True, caller="the gradient of slogdet")
 
 
 det_op = _Determinant("det")

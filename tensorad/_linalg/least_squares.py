@@ -11,7 +11,8 @@ from numpy.linalg import LinAlgError
 from tensorad._backend.dtypes import FLOAT64, INDEX
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.op import OUTPUT, Spec
+from tensorad._core.protocols import whole_batch
 from tensorad._core.tensor import Tensor
 from tensorad._linalg.bases import nan_where
 from tensorad._linalg.matrices import adjoint, as_column, as_factor, as_row, product
@@ -20,13 +21,14 @@ from tensorad._linalg.operands import factorable, tensors
 from tensorad._linalg.spectral import general_form, singular_values_op, svd_op
 from tensorad._ops.creation import as_tensor, stop_gradient, zeros
 from tensorad._ops.elementwise import where
+from tensorad._ops.families import Stacked
 from tensorad._ops.pointwise import cast, conj_of, fit
 from tensorad._ops.views import reshaped
 
 _NOT_GIVEN: Any = object()
 
 
-class _PseudoInverse(Op):
+class _PseudoInverse(Stacked):
     """Operand 1, which is the pseudo-inverse of operand 0, with its derivative at constant rank.
 
     Unlike the SVD's rule, this one is untroubled by ties. Operand 2 multiplies the derivative.
@@ -51,6 +53,15 @@ class _PseudoInverse(Op):
         part = product(adjoint(y), p - adjoint(p) - product(p, product(y, a)))
         part = part + product(adjoint(g) - product(a, p), product(y, adjoint(y)))
         return [fit(conj_of(part.mT if is_wide else part) * saved[2], inputs[0])]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        a, y, t = saved[0], saved[OUTPUT], tangents[0]
+        if is_wide := a.shape[-2] < a.shape[-1]:
+            a, y, t = a.mT, y.mT, t.mT
+        p = product(y, t)
+        part = product(adjoint(p) - p - product(y, a, adjoint(p)), y)
+        part = part + product(y, adjoint(y), adjoint(t) - product(adjoint(t), a, y))
+        return (part.mT if is_wide else part) * saved[2]
 
 
 pinv_op = _PseudoInverse("pinv")
@@ -125,7 +136,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     inverse, s, kept = _inverted("lstsq", a, rcond)
     columns, rank = as_column(b) if b.ndim == 1 else b, cast(kept.sum(), np.dtype(np.int32))
     x, (m, n) = product(inverse, columns), a.shape
-    if m > n and rank == n:
+    if m > n and whole_batch(rank == n).all():
         residuals = squared_sizes(columns - product(a, x)).sum(0)
     else:
         residuals = zeros(0, s.dtype, device=a.device)

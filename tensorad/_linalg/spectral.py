@@ -9,22 +9,25 @@ import numpy as np
 
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.op import OUTPUT, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._linalg import library
 from tensorad._linalg.bases import (
     in_use,
     largest,
     leading_columns,
+    over_gaps,
     quotient,
     rotation,
     rounding,
     skew,
+    with_extra_columns,
 )
 from tensorad._linalg.matrices import (
     adjoint,
     as_column,
     as_row,
+    diagonal_of,
     eye_for,
     from_lower,
     onto_triangle,
@@ -32,7 +35,8 @@ from tensorad._linalg.matrices import (
 )
 from tensorad._linalg.operands import stack_of
 from tensorad._ops.elementwise import select
-from tensorad._ops.pointwise import conj_of
+from tensorad._ops.families import Stacked
+from tensorad._ops.pointwise import conj_of, real_of
 
 
 class EighResult(NamedTuple):
@@ -58,7 +62,7 @@ def _values_spec(a: Array) -> Spec:
     return (*a.shape[:-2], min(a.shape[-2:])), np.finfo(a.dtype).dtype
 
 
-class _Eigh(Op):
+class _Eigh(Stacked):
     outputs = 2
     differentiable = is_guard = True
 
@@ -85,8 +89,17 @@ class _Eigh(Op):
             left = v * as_row(g[0])
         return [conj_of(onto_triangle(product(left, adjoint(v)), node.params["side"] == "L"))]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        (tangent,), w, v = tangents, saved[OUTPUT], saved[OUTPUT - 1]
+        if 0 in v.shape:
+            return [None, None]
+        hermitian = from_lower(tangent if node.params["side"] == "L" else adjoint(tangent))
+        inner, noise = product(adjoint(v), hermitian, v), rounding(as_row(w), -1, w.shape[-1])
+        turn = over_gaps(select(eye_for(v), 0, inner), as_row(w) - as_column(w), noise)
+        return [real_of(diagonal_of(inner)), product(v, turn)]
 
-class _Eigenvalues(Op):
+
+class _Eigenvalues(Stacked):
     """The eigenvalues alone, which cost less. A derivative needs the vectors."""
 
     is_guard = True
@@ -101,7 +114,7 @@ class _Eigenvalues(Op):
         return eigh_op(a, side=side)[0]
 
 
-class _SVD(Op):
+class _SVD(Stacked):
     outputs = 3
     differentiable = is_guard = True
 
@@ -149,8 +162,27 @@ class _SVD(Op):
             part = part + product(u, adjoint(outside(v, of_v, in_v)))
         return [conj_of(part)]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        (tangent,), s = tangents, saved[OUTPUT - 1]
+        if 0 in tangent.shape:
+            return [None, None, None]
+        bases = saved[OUTPUT], adjoint(saved[OUTPUT - 2])
+        u, v = (basis[..., : s.shape[-1]] for basis in bases)
+        inner, row, column = product(adjoint(u), tangent, v), as_row(s), as_column(s)
+        noise = rounding(row, -1, max(tangent.shape[-2:]))
+        together = over_gaps(select(eye_for(inner), 0, inner + adjoint(inner)), row - column, noise)
+        against = over_gaps(skew(inner), row + column, noise)
+        of_u, of_v = product(u, (together + against) * 0.5), product(v, (together - against) * 0.5)
+        if u.shape[-2] > u.shape[-1]:
+            of_u = of_u + over_gaps(product(tangent, v) - product(u, inner), row, noise)
+        if v.shape[-2] > v.shape[-1]:
+            outside = product(adjoint(tangent), u) - product(v, adjoint(inner))
+            of_v = of_v + over_gaps(outside, row, noise)
+        of_u, of_v = map(with_extra_columns, bases, (of_u, of_v))
+        return [of_u, real_of(diagonal_of(inner)), adjoint(of_v)]
 
-class _SingularValues(Op):
+
+class _SingularValues(Stacked):
     """The singular values alone, which cost less. A derivative needs the vectors."""
 
     is_guard = True

@@ -14,12 +14,14 @@ from tensorad._backend.dtypes import FLOAT64, DType
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.mode import current_mode
 from tensorad._core.node import Node
-from tensorad._core.op import OUTPUT, Op, Spec
+from tensorad._core.op import OUTPUT, Spec
+from tensorad._core.protocols import whole_batch
 from tensorad._core.tensor import Tensor
 from tensorad._linalg import library
 from tensorad._linalg.matrices import adjoint, as_column, eye_for, product, triangle
 from tensorad._linalg.operands import check_stack, factorable, promoted, stack_of, tensors
 from tensorad._ops.creation import as_tensor, copy_of
+from tensorad._ops.families import Stacked, total
 from tensorad._ops.pointwise import broadcast_shapes, cast
 from tensorad._ops.views import expanded, permuted, reshaped
 
@@ -28,7 +30,7 @@ from tensorad._ops.views import expanded, permuted, reshaped
 _WORTH_A_LOOP = 32
 
 
-class _LU(Op):
+class _LU(Stacked):
     """Packed LU factors and pivots. An op that takes them takes the matrix too, and its
     derivative in the matrix accounts for them."""
 
@@ -48,58 +50,81 @@ def factors_for(a: Tensor, *others: Tensor) -> Sequence[Tensor]:
     """Return the LU factors of `a` if a backward pass would gain from them, else nothing."""
     if not a.size or (a.ndim > 2 and a.shape[-1] < _WORTH_A_LOOP):
         return ()
-    if not current_mode().grad or all(x._node is None for x in (a, *others)):
+    if not current_mode().grad or not any(x._has_derivative() for x in (a, *others)):
         return ()
     # NumPy factorises in double precision, and a value should not depend on being differentiated.
     return lu_op(a, dtype=np.promote_types(a.dtype, FLOAT64) if a._backend is CPU else a.dtype)
 
 
-class _Solve(Op):
-    """x with `a @ x = b`, or `a.mT @ x = b`, for equal stacks. The factors of `a` may follow."""
+class _Solver(Stacked):
+    """x with `m @ x = b` for equal stacks, where m is a part or the transpose of operand 0."""
 
     differentiable = is_guard = True
 
     def infer(self, a: Array, b: Array, *factors: Array, **how: Any) -> Spec:
         return b.shape, b.dtype
 
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return 0, *range(2, len(tracked)), *([OUTPUT] if tracked[0] else [])
+
+    def matrix(self, a: Any, **how: Any) -> Any:
+        """Return the tangent of m, given that of operand 0."""
+        raise NotImplementedError
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        of_a, side, *others = tangents
+        if of_a is not None:
+            side = total(side, product(-self.matrix(of_a, **node.params), saved[OUTPUT]))
+        return self(saved[0], side, *[saved[2 + n] for n in range(len(others))], **node.params)
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, **params: Any) -> Any:
+        """A matrix that all examples share is factorised once, with their sides as columns."""
+        a, b, *factors = operands
+        if batched[0]:
+            return super().batch(size, operands, batched, **params)
+        *rows, k = b.shape[1:]
+        axes = range(len(rows))
+        columns = permuted(b, [*[1 + axis for axis in axes], 0, b.ndim - 1])
+        x = self(a, reshaped(columns, (*rows, size * k)), *factors, **params)
+        return permuted(reshaped(x, columns.shape), [len(rows), *axes, b.ndim - 1])
+
+
+class _Solve(_Solver):
+    """Solves with `a`, or with `a.mT` if `transposed`. The factors of `a` may follow `b`."""
+
     def compute(
         self, backend: Backend, out: Array, a: Array, b: Array, *factors: Array, **how: Any
     ) -> None:
         library.solve(backend, out, a, b, factors, **how)
 
-    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return 0, OUTPUT, *range(2, len(tracked))
+    def matrix(self, a: Any, **how: Any) -> Any:
+        return a.mT if how["transposed"] else a
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         transposed, caller = node.params["transposed"], node.params["caller"]
         factors = [saved[position] for position in range(2, len(inputs))]
         part = self(saved[0], g, *factors, transposed=not transposed, caller=caller)
+        if inputs[0] is None:
+            return [None, part]
         left, right = (saved[OUTPUT], part) if transposed else (part, saved[OUTPUT])
-        return [inputs[0] and product(-left, right.mT), part]
+        return [product(-left, right.mT), part]
 
 
-class _SolveTriangular(Op):
-    """x with `a @ x = b` for equal stacks, reading one triangle of `a`."""
-
-    differentiable = is_guard = True
-
-    def infer(self, a: Array, b: Array, **how: Any) -> Spec:
-        return b.shape, b.dtype
+class _SolveTriangular(_Solver):
+    """Solves with one triangle of `a`."""
 
     def compute(self, backend: Backend, out: Array, a: Array, b: Array, **how: Any) -> None:
         library.solve_triangular(backend, out, a, b, **how)
 
-    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return 0, OUTPUT
+    def matrix(self, a: Any, **how: Any) -> Any:
+        return triangle(a, how["lower"], -int(how["unit"]) if how["lower"] else int(how["unit"]))
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
-        lower, unit = node.params["lower"], node.params["unit"]
-        part = self(saved[0].mT, g, **{**node.params, "lower": not lower})
-        k = -int(unit) if lower else int(unit)
-        return [inputs[0] and triangle(product(-part, saved[OUTPUT].mT), lower, k), part]
+        part = self(saved[0].mT, g, **{**node.params, "lower": not node.params["lower"]})
+        return [inputs[0] and self.matrix(product(-part, saved[OUTPUT].mT), **node.params), part]
 
 
-class _Inverse(Op):
+class _Inverse(Stacked):
     differentiable = is_guard = True
 
     def infer(self, a: Array) -> Spec:
@@ -114,6 +139,9 @@ class _Inverse(Op):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         transposed = saved[OUTPUT].mT
         return [-product(transposed, g, transposed)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return -product(saved[OUTPUT], tangents[0], saved[OUTPUT])
 
 
 solve_op = _Solve("solve")
@@ -185,7 +213,7 @@ def solve_triangular(
     check_stack(name, a, square=True, error=ValueError)
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'{name}: got trans={trans!r}, expected 0, 1, 2, "N", "T" or "C".')
-    if check_finite and not all((abs(x) < np.inf).all() for x in (a, b)):
+    if check_finite and not all(whole_batch(abs(x) < np.inf).all() for x in (a, b)):
         raise ValueError(f"{name}: check_finite found an infinity or a NaN in a or b.")
     if trans not in (0, "N"):
         a, lower = a.mT if trans in (1, "T") else adjoint(a), not lower

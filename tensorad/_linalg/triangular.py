@@ -9,10 +9,17 @@ import numpy as np
 
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import OPS, OUTPUT, Op, Spec
+from tensorad._core.op import OPS, OUTPUT, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._linalg import library
-from tensorad._linalg.bases import largest, leading_columns, nan_where, rounding
+from tensorad._linalg.bases import (
+    largest,
+    leading_columns,
+    nan_where,
+    rounding,
+    skew,
+    with_extra_columns,
+)
 from tensorad._linalg.matrices import (
     adjoint,
     as_row,
@@ -23,10 +30,12 @@ from tensorad._linalg.matrices import (
     half,
     onto_triangle,
     product,
+    triangle,
 )
 from tensorad._linalg.operands import stack_of
 from tensorad._linalg.systems import triangular_op
 from tensorad._ops.elementwise import select
+from tensorad._ops.families import Stacked
 from tensorad._ops.pointwise import conj_of
 from tensorad._ops.views import expanded, permuted
 
@@ -43,7 +52,7 @@ def _divided(upper: Any, x: Any, caller: str) -> Any:
     return adjoint(triangular_op(upper, adjoint(x), lower=False, unit=False, caller=caller))
 
 
-class _Cholesky(Op):
+class _Cholesky(Stacked):
     """The lower factor, from the lower triangle."""
 
     differentiable = is_guard = True
@@ -66,8 +75,13 @@ class _Cholesky(Op):
         part = _divided(upper, half(product(upper, g)), self.name)
         return [onto_triangle(_divided(upper, adjoint(part), self.name), lower=True)]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        factor, how = saved[OUTPUT], {"lower": True, "unit": False, "caller": self.name}
+        once = triangular_op(factor, from_lower(tangents[0]), **how)
+        return triangle(product(factor, half(triangular_op(factor, adjoint(once), **how))), True)
 
-class _QR(Op):
+
+class _QR(Stacked):
     outputs = 2
     differentiable = True
 
@@ -98,9 +112,28 @@ class _QR(Op):
         parts = self._of_tall(q, r[..., :k], of_q, of_r[..., :k]), product(q, of_r[..., k:])
         return [conj_of(OPS["concatenate"](*parts, axis=q.ndim - 1, sizes=(k, n - k)))]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        (tangent,), whole_q = tangents, saved[OUTPUT]
+        if 0 in tangent.shape:
+            return [None, None]
+        k = min(tangent.shape[-2:])
+        q, r = whole_q[..., :k], saved[OUTPUT - 1][..., :k, :]
+        square, how = r[..., :k], {"lower": True, "unit": False, "caller": self.name}
+        is_deficient = self._is_deficient(q, square)
+        square = select(is_deficient, eye_for(square), square)
+        ratio = triangular_op(square.mT, tangent[..., :k].mT, **how).mT
+        ratio = ratio * nan_where(is_deficient, 1.0, r.dtype)
+        within = product(adjoint(q), ratio)
+        of_q = ratio + product(q, skew(half(within)) - within)
+        of_r = product(adjoint(whole_q), tangent - product(of_q, r))
+        return [with_extra_columns(whole_q, of_q), triangle(of_r, lower=False)]
+
+    @staticmethod
+    def _is_deficient(q: Any, r: Any) -> Any:
+        return largest(abs(as_row(diagonal_of(r))) <= rounding(r, -2, q.shape[-2]), -1)
+
     def _of_tall(self, q: Any, r: Any, of_q: Any, of_r: Any) -> Any:
-        noise = rounding(r, -2, q.shape[-2])
-        is_deficient = largest(abs(as_row(diagonal_of(r))) <= noise, -1)
+        is_deficient = self._is_deficient(q, r)
         inner = from_lower(product(r, adjoint(of_r)) - product(adjoint(of_q), q))
         part = _divided(select(is_deficient, eye_for(r), r), of_q + product(q, inner), self.name)
         return part * nan_where(is_deficient, 1.0, r.dtype)

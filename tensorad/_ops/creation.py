@@ -16,9 +16,10 @@ from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.handle import ARRAY, COMPUTED
 from tensorad._core.mode import current_mode
 from tensorad._core.node import Node
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import FUNCTIONS, hook, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar, snapshot, wrap
+from tensorad._ops.families import Linear, Stacked
 from tensorad._ops.pointwise import Elementwise, broadcast_shapes, cast, copy
 
 __all__ = [
@@ -44,11 +45,16 @@ def _assign(xp: Any, x: Array, out: Array) -> None:
 identity = Alias("identity", [1])
 _stop_gradient = Alias("stop_gradient", [])
 
+recall = Elementwise(
+    "recall",  # a copy that the compiler merges with no other, since its `serial` differs
+    {"fiub": "{x}"},
+    function=lambda xp, x, out, serial: xp.copyto(out, x),
+    like=lambda x: (x, x),
+)
 
-class _Transfer(Op):
+
+class _Transfer(Linear, Stacked):
     """The operand's value on the device `target`."""
-
-    differentiable = True
 
     def infer(self, x: Array, target: Backend) -> Spec:
         return x.shape, x.dtype

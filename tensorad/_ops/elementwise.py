@@ -189,6 +189,7 @@ sign = elementwise(
     {"fiu": "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}"},
     [0],
     on_complex=lambda g, x, out: scale(imag_part(scale(g, out)), 1j / x),
+    complex_tangent=lambda t, x, out: scale(imag_part(scale(t, 1 / x)), 1j * out),
 )
 absolute = elementwise(
     "absolute",

@@ -11,7 +11,8 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import Op, Patch, Spec
+from tensorad._core.op import Patch, Spec
+from tensorad._ops.families import Linear, Stacked
 from tensorad._ops.pointwise import conjugated, real_of
 from tensorad._ops.views import add_view, view
 
@@ -23,10 +24,8 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-class _Transform(Op):
+class _Transform(Linear, Stacked):
     """NumPy's transform of this name, of length `n`, on floats of single or double precision."""
-
-    differentiable = True
 
     def infer(self, x: Array, n: int, axis: int, norm: str) -> Spec:
         size = n // 2 + 1 if self is rfft_op else n

@@ -21,8 +21,9 @@ from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops import fused_cuda, fused_numpy
 from tensorad._ops.creation import stop_gradient
 from tensorad._ops.elementwise import exp, log, relu, sqrt, tanh
+from tensorad._ops.families import filled, total
 from tensorad._ops.matmul import matmul_op
-from tensorad._ops.pointwise import cast, scale, summed
+from tensorad._ops.pointwise import cast, scale, spread_over, summed
 from tensorad._ops.reduction import max_op, sum_op
 from tensorad._ops.views import reshaped
 
@@ -43,6 +44,8 @@ class Fused(Op):
     cuda
         `cuda(backend, out, *operands, **params)` launches the kernel on C-ordered operands.
     """
+
+    fused = True
 
     def __init__(
         self,
@@ -91,9 +94,9 @@ def _shifted(logits: Tensor) -> Any:
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Any:
     shifted = _shifted(logits)
-    total = sum_op(exp(shifted), axes=(1,), keepdims=True)
+    weight = sum_op(exp(shifted), axes=(1,), keepdims=True)
     chosen = sum_op(scale(_is_label(logits, labels), shifted), axes=(1,), keepdims=True)
-    return reshaped(log(total) - chosen, labels.shape)
+    return reshaped(log(weight) - chosen, labels.shape)
 
 
 def _cross_entropy_adjoint(logits: Tensor, labels: Tensor, g: Tensor) -> Any:
@@ -110,6 +113,10 @@ class _CrossEntropy(Fused):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [cross_entropy_adjoint(saved[0], saved[1], g)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        slopes = cross_entropy_adjoint(saved[0], saved[1], filled(1, node.shape, node))
+        return summed(scale(tangents[0], slopes), (1,), keepdims=False)
 
 
 cross_entropy = _CrossEntropy(
@@ -135,8 +142,12 @@ def _bias_activation(x: Tensor, bias: Tensor, activation: str) -> Any:
     return relu(x + bias) if activation == "relu" else tanh(x + bias)
 
 
+def _slope(out: Tensor, activation: str) -> Any:
+    return out > 0 if activation == "relu" else 1 - out * out
+
+
 def _bias_activation_adjoint(g: Tensor, out: Tensor, activation: str) -> Any:
-    part = scale(g, out > 0 if activation == "relu" else 1 - out * out)
+    part = scale(g, _slope(out, activation))
     return part, summed(part, (0,), keepdims=False)
 
 
@@ -148,6 +159,9 @@ class _BiasActivation(Fused):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return list(bias_activation_adjoint(g, saved[OUTPUT], **node.params))
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return scale(total(*tangents), _slope(saved[OUTPUT], **node.params))
 
 
 bias_activation = _BiasActivation(
@@ -173,7 +187,7 @@ class _Dense(Op):
     It only spares eager mode on the CPU a node for each layer. Elsewhere its composite runs.
     """
 
-    differentiable = True
+    differentiable = fused = True
 
     def infer(self, x: Array, weight: Array, bias: Array, activation: str | None) -> Spec:
         return matmul_op.infer(x, weight, transposed=True)
@@ -199,6 +213,16 @@ class _Dense(Op):
             d_bias = inputs[2] and sum_op(g, axes=(0,), keepdims=False)
         d_x = inputs[0] and matmul_op(g, saved[1], transposed=False)
         return [d_x, inputs[1] and matmul_op(g.mT, saved[0], transposed=False), d_bias]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        of_x, of_weight, tangent = tangents
+        if of_x is not None:
+            tangent = total(matmul_op(of_x, saved[1], transposed=True), tangent)
+        if of_weight is not None:
+            tangent = total(matmul_op(saved[0], of_weight, transposed=True), tangent)
+        if node.params["activation"]:
+            return scale(tangent, _slope(saved[OUTPUT], **node.params))
+        return spread_over(tangent, node)
 
 
 dense = _Dense("dense")

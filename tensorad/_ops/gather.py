@@ -15,10 +15,13 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import BOOL, INDEX
 from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
+from tensorad._core.dispatch import overwrite
 from tensorad._core.node import Node
 from tensorad._core.op import Op, Patch, Spec
+from tensorad._ops.creation import constant
+from tensorad._ops.families import Linear, aligned, padded, repeated
 from tensorad._ops.pointwise import Elementwise, broadcast_shapes, fit, scale
-from tensorad._ops.views import Update, reshaped
+from tensorad._ops.views import Update, in_each, reshaped
 
 
 def _check_index(xp: Any, index: Array, lowest: Any, size: Any, out: Array, complaint: str) -> None:
@@ -69,6 +72,12 @@ def _last_writers(xp: Any, indices: Sequence[Array], layout: Layout) -> Array:
     return order[xp.searchsorted(targets[order], targets, side="right") - 1]
 
 
+def _with_example(size: int, indices: Sequence[Any], batched: Sequence[bool]) -> list[Any]:
+    """Return the indices of a batch: the number of the example, and then those within it."""
+    numbers = constant(np.arange(size, dtype=INDEX), indices[0]._backend)
+    return aligned([numbers, *indices], [True, *batched])
+
+
 class _Survives(Op):
     """Whether each write of a scatter is the last one to its place."""
 
@@ -81,10 +90,12 @@ class _Survives(Op):
             out, (_last_writers(xp, indices, layout) == xp.arange(out.size)).reshape(out.shape)
         )
 
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, layout: Layout) -> Any:
+        whole = contiguous((size, *layout.shape))
+        return self(*_with_example(size, operands, batched), layout=whole)
 
-class _Gather(Op):
-    differentiable = True
 
+class _Gather(Linear):
     def infer(self, root: Array, *indices: Array, layout: Layout) -> Spec:
         return index_shape(indices) + layout.shape[len(indices) :], root.dtype
 
@@ -102,6 +113,13 @@ class _Gather(Op):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [Patch(scatter_add, (g, *saved.values()), node.params)]
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, layout: Layout) -> Any:
+        root, *indices = operands
+        if not batched[0]:
+            return self(root, *aligned(indices, batched[1:]), layout=layout)
+        root._array = root._backend.contiguous(root._value())
+        return self(root, *_with_example(size, indices, batched[1:]), layout=in_each(root, layout))
 
 
 class Scatter(Update):
@@ -139,6 +157,14 @@ class Scatter(Update):
                 part = scale(part, reshaped(last, last.shape + (1,) * (part.ndim - last.ndim)))
             part = fit(part, inputs[1])
         return [g if self.adds else Patch(self, (0.0, *indices), node.params), part]
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, layout: Layout) -> Any:
+        root = operands[0] if batched[0] else repeated(operands[0], size)
+        indices, value = _with_example(size, operands[2:], batched[2:]), operands[1]
+        if batched[1]:
+            value = padded(value, indices[0].ndim + len(layout.shape) - len(indices))
+        overwrite(self, root, value, *indices, layout=in_each(root, layout))
+        return root
 
 
 gather = _Gather("gather")

@@ -30,6 +30,8 @@ from tensorad._ops.views import (
     take_view,
 )
 
+_IN_BATCH = " If it is x[i] with an i that differs by example, assign: x[i] = x[i] + value."
+
 
 def _result_order(selection: Selection) -> list[int]:
     """Return the permutation from the axes that `gather` gives to the axes that NumPy gives."""
@@ -55,7 +57,11 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         root, layout = read(root, layout, current_mode().grad), contiguous(layout.shape)
     root._array = root._backend.contiguous(root._array)
     result: Tensor = apply(gather, root, *selection.indices, layout=layout)
-    return permuted(result, _result_order(selection)) if selection.position else result
+    if selection.position:
+        result = permuted(result, _result_order(selection))
+    if selection.would_be_view:  # a write could not reach `x`, so it must not seem to
+        return take_view(result, contiguous(result.shape), read_only=True)
+    return result
 
 
 @hook
@@ -66,9 +72,11 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         value = _conformed("setitem", value, root)
         # `where` needs no count of the mask, so it replays, but it goes over every element.
         mode = current_mode()
-        if not value.shape and mode.grad and (mode.readers or key.ndim == x.ndim):
+        if not value.shape and (
+            key._batch() or (mode.grad and (mode.readers or key.ndim == x.ndim))
+        ):
             mask = reshaped(key, key.shape + (1,) * (x.ndim - key.ndim))
-            if x._view is None or x._view.tracked:
+            if x._view is None or x._view.tracked or key._batch():
                 key, value = ..., where(mask, value, x)
     _write("setitem", x, select(x, key, writing=True), value)
 
@@ -116,7 +124,10 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any, adds: bool = 
     root, layout = root_of(x), selection.layout
     tracked = current_mode().grad and not (x._view is not None and x._view.is_data)
     if x._view is not None and x._view.refuses_writes:
-        raise ValueError(f"{name}: this view is read-only. Write to a .copy() of it.")
+        raise ValueError(
+            f"{name}: this view is read-only. Write to a .copy() of it."
+            + _IN_BATCH * bool(x._batch())
+        )
     if tracked and root._is_leaf():
         raise RuntimeError(
             f"{name}: this tensor, or its base, is a leaf that requires a gradient. Write to it "
@@ -140,7 +151,7 @@ def _write(name: str, x: Tensor, selection: Selection, value: Any, adds: bool = 
         value = apply(copy, value, shape=value.shape, dtype=value.dtype)
     elif value is root:  # a second holder, so that the write cannot overlap what it reads
         value = snapshot(value)
-    if not tracked and value._node is not None:
+    if not tracked and value._has_derivative():
         value = stop_gradient(value)
 
     # What an untracked write leaves of a computed tensor is still differentiable.

@@ -36,6 +36,9 @@ class Selection(NamedTuple):
     is_scalar: bool = False
     """Whether NumPy gives a scalar here, and so no view."""
 
+    would_be_view: bool = False
+    """Whether NumPy gives a view here, which integers that differ by example rule out."""
+
 
 def _out_of_bounds(axis: int) -> str:
     return f"index: {{index}} is out of bounds for axis {axis} with size {{size}}."
@@ -90,9 +93,11 @@ def select(x: Tensor, key: Any, writing: bool = False) -> Selection:
     if ellipses > 1:
         raise IndexError("index: a key may hold only one ellipsis (...).")
     arrays = [entry for entry in entries if isinstance(entry, Tensor)]
+    would_be_view = False
     if arrays and not writing and all(_is_integer(array) for array in arrays):
         gives_scalar = not spare and all(type(e) is int or isinstance(e, Tensor) for e in entries)
-        if not gives_scalar:  # NumPy gives a view, which needs the integers themselves
+        would_be_view = not gives_scalar
+        if would_be_view and not any(array._batch() for array in arrays):  # it needs the integers
             entries = [int(e) if isinstance(e, Tensor) else e for e in entries]
 
     sizes: list[int] = []
@@ -143,7 +148,8 @@ def select(x: Tensor, key: Any, writing: bool = False) -> Selection:
         raise IndexError(str(error)) from None
     others = [other for other in range(len(layout.shape)) if other not in indexed]
     adjacent = advanced[-1] - advanced[0] == len(advanced) - 1
-    return Selection(layout.permuted([*indexed, *others]), indices, position if adjacent else 0)
+    layout = layout.permuted([*indexed, *others])
+    return Selection(layout, indices, position if adjacent else 0, False, would_be_view)
 
 
 def _is_integer(array: Tensor) -> bool:

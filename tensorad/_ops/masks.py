@@ -7,17 +7,18 @@ from typing import Any
 from tensorad._backend.dtypes import BOOL, INDEX
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor, zeros
+from tensorad._ops.families import OneByOne
 from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import stack
 
 __all__ = ["argwhere", "flatnonzero", "nonzero"]
 
 
-class _TruePlaces(Op):
+class _TruePlaces(OneByOne):
     """The flat positions of the `count` true elements of a mask."""
 
     def infer(self, mask: Array, count: int) -> Spec:

@@ -11,23 +11,22 @@ import numpy as np
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
 from tensorad._core.node import Node
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor
+from tensorad._ops.families import Bilinear, aligned
 from tensorad._ops.pointwise import broadcast_shapes, cast, fit
-from tensorad._ops.views import reshaped
+from tensorad._ops.views import permuted, reshaped
 
 __all__ = ["matmul"]
 
 
-class _Matmul(Op):
+class _Matmul(Bilinear):
     """Stacks of matrices of one dtype: `a @ b`, or `a @ b.mT` if `transposed`.
 
     With `transposed`, a weight that is stored by output row gets its gradient in that order too.
     """
-
-    differentiable = True
 
     def infer(self, a: Array, b: Array, transposed: bool) -> Spec:
         batch = broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]])
@@ -45,9 +44,6 @@ class _Matmul(Op):
                 return a.dot(b) if a.size > 1 < b.size else a @ b
         return super().evaluate(backend, *operands, **params)
 
-    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return (0,) if tracked[0] is None else (1,) if tracked[1] is None else (0, 1)
-
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         transposed = node.params["transposed"]
         parts: list[Any] = [None, None]
@@ -59,6 +55,16 @@ class _Matmul(Op):
         if len(node.shape) == 2:
             return parts
         return [source and fit(part, source) for source, part in zip(inputs, parts)]
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, transposed: bool) -> Any:
+        """A matrix that all examples share multiplies them in one product."""
+        a, b = operands
+        if not batched[1] and b.ndim == 2:
+            return times_matrix(a, b, transposed)
+        if not batched[0] and a.ndim == 2 and b.ndim == 3 and (transposed or b.shape[2] == 1):
+            rows = b if transposed else reshaped(b, (size, 1, b.shape[1]))
+            return permuted(times_matrix(rows, a, True), (0, 2, 1))
+        return self(*aligned(operands, batched), transposed=transposed)
 
 
 matmul_op = _Matmul("matmul")

@@ -20,6 +20,7 @@ from tensorad._core.op import OPS, OUTPUT, Op, Spec
 from tensorad._core.registry import FUNCTIONS, HOOKS
 from tensorad._core.tensor import Tensor
 from tensorad._ops.cupy_forms import CUPY_FORMS
+from tensorad._ops.families import aligned, filled, padded, total
 
 Partial = int | str | Callable[..., Any]
 """A partial derivative: 0, 1 or -1, an operand's name, or a function of x, y, z and out."""
@@ -79,6 +80,16 @@ def fit(cotangent: Any, source: Node) -> Any:
     return cast(cotangent, source.dtype)
 
 
+def spread_over(tangent: Any, node: Node) -> Any:
+    """Broadcast and promote as an op did: return `tangent` in the shape and dtype of `node`."""
+    if tangent.dtype.kind == "c" and node.dtype.kind != "c":
+        tangent = real_part(tangent)
+    tangent = cast(tangent, node.dtype)
+    if tangent.shape == node.shape:
+        return tangent
+    return OPS["view"](tangent, layout=contiguous(tangent.shape).broadcast(node.shape))
+
+
 def cast(value: Any, dtype: DType) -> Any:
     """Return `value` if it has `dtype`, else a converted copy."""
     return value if value.dtype == dtype else copy(value, shape=value.shape, dtype=dtype)
@@ -102,7 +113,8 @@ class Elementwise(Op):
         The ufunc whose dtype rule the op follows, or a function from dtypes to loop dtypes.
     on_complex
         `on_complex(g, x, out)` gives the cotangent of the one operand where that is complex, for
-        an op whose partial derivative holds on the real line only.
+        an op whose partial derivative holds on the real line only. It gives the tangent too,
+        from the operand's, unless `complex_tangent(t, x, out)` does.
     """
 
     c_fails: str | None = None
@@ -116,15 +128,17 @@ class Elementwise(Op):
         function: Callable[..., Any] | None = None,
         like: np.ufunc | Callable[..., Sequence[DType]] | None = None,
         on_complex: Callable[[Any, Any, Any], Any] | None = None,
+        complex_tangent: Callable[[Any, Any, Any], Any] | None = None,
     ) -> None:
         super().__init__(name)
         self._c = {"f": c} if isinstance(c, str) else dict(c or {})
         self._function = function
         self._ufunc = getattr(np, name) if function is None else None
         self._like = like or self._ufunc
-        self._on_complex = on_complex
+        self._on_complex, self._complex_tangent = on_complex, complex_tangent or on_complex
         self._loops: dict[tuple[Any, ...], Sequence[DType]] = {}
         self.differentiable = bool(partials)
+        self.bilinear = list(partials) == ["y", "x"]
         self._partials = [(partial, self._reads(partial)) for partial in partials]
 
     @staticmethod
@@ -204,18 +218,35 @@ class Elementwise(Op):
             if source is None or partial == 0:
                 parts.append(None)
                 continue
-            if not reads:
-                part = g if partial == 1 else OPS["negative"](g)
-            elif callable(partial):
-                part = scale(g, partial(*[_in_loop_dtype(saved[p], node) for p in reads]))
-            elif type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
-                part = OPS["multiply"](g, factor)
-            else:
-                part = scale(g, factor)
+            part = g if partial == 1 else _times_partial(g, partial, reads, saved, node)
             if part.shape != source.shape or part.dtype != source.dtype:
                 part = fit(part, source)
             parts.append(part)
         return parts
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        if self._complex_tangent and tangents[0].dtype.kind == "c":
+            return spread_over(self._complex_tangent(tangents[0], saved[0], saved[OUTPUT]), node)
+        terms = [
+            t if partial == 1 else _times_partial(t, partial, reads, saved, node)
+            for t, (partial, reads) in zip(tangents, self._partials)
+            if t is not None and partial != 0
+        ]
+        return spread_over(total(*terms), node) if terms else None
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, **params: Any) -> Any:
+        return self(*aligned(operands, batched), **params)
+
+
+def _times_partial(g: Any, partial: Partial, reads: Sequence[int], saved: Any, node: Node) -> Any:
+    """Return a tangent or a cotangent times a partial derivative other than 0 and 1."""
+    if not reads:
+        return OPS["negative"](g)
+    if callable(partial):
+        return scale(g, partial(*[_in_loop_dtype(saved[p], node) for p in reads]))
+    if type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
+        return OPS["multiply"](g, factor)
+    return scale(g, factor)
 
 
 def _in_loop_dtype(value: Any, node: Node) -> Any:
@@ -264,6 +295,10 @@ class _Copy(Elementwise):
 
     def c_expression(self, operands: Sequence[DType], result: DType) -> str:
         return "{x}"
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, **params: Any) -> Any:
+        shape = params["shape"]
+        return self(padded(operands[0], len(shape)), shape=(size, *shape), dtype=params["dtype"])
 
 
 def _copy(xp: Any, x: Any, out: Array, shape: Shape, dtype: DType) -> None:
@@ -318,6 +353,9 @@ class _Linear(Elementwise):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [fit(self._transpose(g), inputs[0])]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return self(tangents[0])
+
 
 def _to_real(dtype: DType) -> list[DType]:
     return [dtype, np.finfo(dtype).dtype]
@@ -339,6 +377,10 @@ class _FromParts(Elementwise):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         x, y = inputs
         return [x and fit(g, x), y and fit(-imag_part(g), y)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        zero = real_part(filled(0, (), node))
+        return spread_over(self(*[zero if t is None else t for t in tangents]), node)
 
 
 def _join(xp: Any, x: Array, y: Array, out: Array) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 from tensorad._backend.dtypes import DType
 from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
+from tensorad._ops.families import OneByOne
 
 
-class _Draw(Op):
+class _Draw(OneByOne):
     """What `numpy.random.Generator.<method>` draws from the Philox stream that `state` names.
 
     The state is three uint64 words on the CPU: a 128-bit key, and the number of draws so far.

@@ -16,11 +16,12 @@ from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
 from tensorad._core.node import Node
-from tensorad._core.op import OPS, OUTPUT, Op, Spec
+from tensorad._core.op import OPS, OUTPUT, Spec
 from tensorad._core.registry import FUNCTIONS, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar, snapshot
 from tensorad._ops.creation import as_tensor, convert
 from tensorad._ops.elementwise import maximum, select, sqrt, square
+from tensorad._ops.families import Linear, Stacked
 from tensorad._ops.pointwise import broadcast_shapes, cast, copy, imag_part, real_part, scale
 from tensorad._ops.shape import Axes, one_axis, refuse_out, several_axes
 from tensorad._ops.views import expanded, permuted, reshaped, view
@@ -42,7 +43,7 @@ def spread(shape: Shape, axes: Shape) -> Layout:
     return contiguous(reduced_shape(shape, axes, True)).broadcast(shape)
 
 
-class Reduction(Op):
+class Reduction(Stacked):
     """Folds the sorted `axes` of the operand with the elementwise op `fold`, keeping its dtype."""
 
     def __init__(self, name: str, fold: np.ufunc) -> None:
@@ -67,17 +68,13 @@ class Reduction(Op):
         return super().evaluate(backend, x, **params)
 
 
-class _Sum(Reduction):
-    differentiable = True
-
+class _Sum(Reduction, Linear):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [view(g, layout=spread(inputs[0].shape, node.params["axes"]))]
 
 
-class _Mean(Op):
+class _Mean(Linear, Stacked):
     """The sum over `axes`, divided by `count`. As one op it halves the cost of most losses."""
-
-    differentiable = True
 
     def infer(self, x: Array, axes: Shape, keepdims: bool, count: int) -> Spec:
         return sum_op.infer(x, axes, keepdims)
@@ -107,11 +104,20 @@ class _Extreme(Reduction):
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
         return 0, OUTPUT
 
-    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+    @staticmethod
+    def _shares(node: Node, saved: Any) -> Any:
+        """Return how much of the extreme each element is."""
         axes = node.params["axes"]
-        kept = reduced_shape(inputs[0].shape, axes, True)
+        kept = reduced_shape(saved[0].shape, axes, True)
         ties = cast(saved[0] == reshaped(saved[OUTPUT], kept), node.dtype)
-        return [scale(reshaped(g, kept), ties / sum_op(ties, axes=axes, keepdims=True))]
+        return ties / sum_op(ties, axes=axes, keepdims=True)
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        kept = reduced_shape(inputs[0].shape, node.params["axes"], True)
+        return [scale(reshaped(g, kept), self._shares(node, saved))]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return sum_op(scale(tangents[0], self._shares(node, saved)), **node.params)
 
 
 class _Product(Reduction):
@@ -131,7 +137,7 @@ class _Product(Reduction):
         return snapshot(math.prod(leftovers, start=factors[0]))
 
 
-class ArgExtreme(Op):
+class ArgExtreme(Stacked):
     """The first position of the extreme along `axis`, where `beats` compares two elements."""
 
     def __init__(self, name: str, beats: str) -> None:

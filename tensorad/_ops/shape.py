@@ -15,10 +15,11 @@ from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply, common_backend, overwrite
 from tensorad._core.node import Node
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import FUNCTIONS, numpy_function
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import as_shape, as_tensor, convert, zeros
+from tensorad._ops.families import Stacked, filled
 from tensorad._ops.pointwise import broadcast_shapes, cast
 from tensorad._ops.views import layout_of, put_view, reshaped, take_view, view
 
@@ -200,7 +201,7 @@ def broadcast_to(x: Any, /, shape: Axes) -> Tensor:
     return take_view(x, layout_of(x).broadcast(sizes), read_only=True)
 
 
-class _Concatenate(Op):
+class _Concatenate(Stacked):
     """Operands of one dtype, joined along `axis`, where they have the lengths `sizes`."""
 
     differentiable = True
@@ -233,6 +234,11 @@ class _Concatenate(Op):
             g = node.backend.contiguous(g)
         places = self._places(node.shape, **node.params)
         return [source and view(g, layout=layout) for source, layout in zip(inputs, places)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        places = self._places(node.shape, **node.params)
+        parts = [filled(0, at.shape, node) if t is None else t for t, at in zip(tangents, places)]
+        return self(*parts, **node.params)
 
 
 _concatenate = _Concatenate("concatenate")

@@ -12,20 +12,19 @@ from typing import Any
 
 from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.dispatch import apply
+from tensorad._core.dispatch import apply, overwrite
 from tensorad._core.handle import ARRAY, View
 from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import Node
 from tensorad._core.op import Op, Patch, Spec
 from tensorad._core.registry import hook
 from tensorad._core.tensor import Tensor, snapshot
+from tensorad._ops.families import Linear, filled, padded, repeated
 from tensorad._ops.pointwise import copy, fit, summed
 
 
-class _View(Op):
+class _View(Linear):
     """The elements of the operand that `layout` selects. The result shares its buffer."""
-
-    differentiable = True
 
     def infer(self, x: Array, layout: Layout) -> Spec:
         return layout.shape, x.dtype
@@ -46,6 +45,26 @@ class _View(Op):
         if order != sorted(order):
             g = permuted(g, order)
         return [reshaped(g, shape)]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return _part_of(tangents[0], node.params["layout"])
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, layout: Layout) -> Any:
+        return _part_of(operands[0], in_each(operands[0], layout))
+
+
+def _part_of(x: Tensor, layout: Layout) -> Tensor:
+    """Read a tangent or a batch. Nothing tells it of writes, so a small part must not pin it."""
+    x._array = x._backend.contiguous(x._value())
+    part: Tensor = view(x, layout=layout)
+    part._array = part._unpinned()
+    return part
+
+
+def in_each(batch: Tensor, layout: Layout) -> Layout:
+    """Return the layout that selects `layout` in each example of `batch`."""
+    stride = contiguous(batch.shape).strides[0]
+    return Layout((batch.shape[0], *layout.shape), (stride, *layout.strides), layout.offset)
 
 
 view = _View("view")
@@ -83,6 +102,15 @@ class Update(Op):
     def infer(self, root: Array, *operands: Any, layout: Layout) -> Spec:
         return root.shape, root.dtype
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        root, value = tangents[:2]
+        if value is None and self.adds:
+            return root
+        if root is None:
+            root = filled(0, node.shape, node)
+        overwrite(self, root, 0.0 if value is None else value, *saved.values(), **node.params)
+        return snapshot(root)  # `vmap` would take a written handle that lives on for the user's
+
 
 class _ViewUpdate(Update):
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
@@ -97,6 +125,12 @@ class _ViewUpdate(Update):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         part = inputs[1] and fit(extracted(g, node.params["layout"]), inputs[1])
         return [g if self.adds else Patch(self, (0.0,), node.params), part]
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, layout: Layout) -> Any:
+        root = operands[0] if batched[0] else repeated(operands[0], size)
+        value = padded(operands[1], len(layout.shape)) if batched[1] else operands[1]
+        overwrite(self, root, value, layout=in_each(root, layout))
+        return root
 
 
 put_view = _ViewUpdate("put_view", adds=False)
@@ -117,7 +151,7 @@ def read(root: Tensor, layout: Layout, tracked: bool) -> Tensor:
     """Return the part of `root` that `layout` selects, as a value. It is no view handle."""
     # Storing the root in C order once keeps every later read as cheap as its layout.
     root._array = root._backend.contiguous(root._array)
-    if root._node is None or tracked == current_mode().grad:
+    if tracked == current_mode().grad or not root._has_derivative():
         return apply(view, root, layout=layout)
     with switch(grad=tracked):
         return apply(view, root, layout=layout)
@@ -127,7 +161,7 @@ def is_tracked(x: Tensor) -> bool:
     """Whether derivatives flow from a read of `x`, made now, to its root."""
     if x._view is not None and not x._view.tracked:
         return False
-    return current_mode().grad or root_of(x)._node is None
+    return current_mode().grad or not root_of(x)._has_derivative()
 
 
 def attach(how: View) -> Tensor:

@@ -12,9 +12,10 @@ from tensorad._backend.dtypes import BOOL
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, snapshot
+from tensorad._ops.families import Bilinear, OneByOne
 from tensorad._ops.pointwise import cast, conj_of
 from tensorad._routines.operands import flat, one_of, tensors
 from tensorad._routines.scans import BACKWARDS, sliced
@@ -43,10 +44,8 @@ def _sum_windows(backend: Backend, out: Array, a: Array, v: Array) -> None:
         xp.copyto(block, terms.sum(1), casting="unsafe")
 
 
-class _Convolve(Op):
+class _Convolve(Bilinear, OneByOne):
     """The full convolution of two vectors of one dtype, or the part where `v` lies within `a`."""
-
-    differentiable = True
 
     def infer(self, a: Array, v: Array, full: bool) -> Spec:
         return (a.shape[0] + (v.shape[0] - 1) * (1 if full else -1),), a.dtype
@@ -56,9 +55,6 @@ class _Convolve(Op):
             out[...] = np.convolve(a, v, "full" if full else "valid")
         else:
             _sum_windows(backend, out, *((a, v) if a.size >= v.size else (v, a)))
-
-    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return [1 - position for position, source in enumerate(tracked) if source]
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         full, mirrored = node.params["full"], {p: sliced(x, 0, BACKWARDS) for p, x in saved.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.dtypes import FLOAT64, INDEX, checked_dtype
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops.creation import as_tensor, copy_of, linspace, ones, zeros, zeros_like
@@ -138,7 +139,7 @@ def geomspace(
 ) -> Tensor:
     """Return `num` values from `start` to `stop`, each a constant multiple of the one before."""
     start, stop = tensors("geomspace", start, stop)
-    if ((start == 0) | (stop == 0)).any():
+    if whole_batch((start == 0) | (stop == 0)).any():
         raise ValueError("geomspace: an end is 0, which a geometric sequence cannot reach.")
     common = np.result_type(start.dtype, stop.dtype)
     common = np.result_type(inexact(common), FLOAT64 if dtype is None else dtype)

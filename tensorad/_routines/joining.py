@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorad._backend.dtypes import BOOL
 from tensorad._core.dispatch import common_backend
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_shape, as_tensor, convert, copy_of, ones, zeros
@@ -141,7 +142,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     if places.dtype == BOOL:
         places = flatnonzero(places)
     places = integers("insert", x, places if places.size else [])
-    if ((places < -size) | (places > size)).any():
+    if whole_batch((places < -size) | (places > size)).any():
         raise IndexError(f"insert: a position is out of bounds for axis {axis} with size {size}.")
     values, count = beside("insert", x, values, x.dtype), places.size
     if count == 1:  # one position takes any number of slices

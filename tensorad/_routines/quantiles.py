@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorad._backend.dtypes import FLOAT64, INDEX
 from tensorad._backend.layout import Shape
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops.creation import as_tensor
@@ -70,7 +71,7 @@ def _quantile(
     if x.dtype.kind == "c":
         raise TypeError(f"{name}: got dtype {x.dtype}, but complex numbers have no order.")
     is_weak, q = is_scalar(q), beside(name, x, q)
-    if not ((q >= 0) & (q <= whole)).all():
+    if not whole_batch((q >= 0) & (q <= whole)).all():
         raise ValueError(f"{name}: q must be from 0 to {whole}.")
     ranked, shape = _ranked(name, x, axis, keepdims)
     last = len(ranked) - 1

@@ -12,6 +12,7 @@ from tensorad._core.op import OUTPUT, Op, Spec
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor, full
+from tensorad._ops.families import Linear, Stacked, filled, total
 from tensorad._ops.pointwise import scale
 from tensorad._ops.reduction import widened
 from tensorad._ops.shape import joined, refuse_out
@@ -39,7 +40,7 @@ FIRST, BUT_FIRST, BUT_LAST = slice(1), slice(1, None), slice(-1)
 BACKWARDS = slice(None, None, -1)
 
 
-class _Scan(Op):
+class _Scan(Stacked):
     """The running fold along `axis`, in the operand's dtype."""
 
     differentiable = True
@@ -52,7 +53,7 @@ class _Scan(Op):
             getattr(backend.xp, self.name)(x, axis, out.dtype, out)
 
 
-class _RunningSum(_Scan):
+class _RunningSum(_Scan, Linear):
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         axis = node.params["axis"]
         return [sliced(self(sliced(g, axis, BACKWARDS), axis=axis), axis, BACKWARDS)]
@@ -70,8 +71,14 @@ class _RunningProduct(_Scan):
         rest = scale(sliced(after, axis, BUT_FIRST), sliced(saved[OUTPUT], axis, BUT_LAST))
         return [joined([sliced(after, axis, FIRST), rest], axis)]
 
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        (tangent,), axis = tangents, node.params["axis"]
+        rest = scale(sliced(tangent, axis, BUT_FIRST), sliced(saved[OUTPUT], axis, BUT_LAST))
+        terms = joined([sliced(tangent, axis, FIRST), rest], axis)
+        return _recurrence(sliced(saved[0], axis, BUT_FIRST), terms, axis=axis, backwards=False)
 
-class _Recurrence(Op):
+
+class _Recurrence(Stacked):
     """`y[i] = terms[i] + links[i - 1] * y[i - 1]`, or its transpose, which runs `backwards`.
 
     It takes log2(n) passes, each of which doubles the reach of the links.
@@ -99,12 +106,19 @@ class _Recurrence(Op):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         axis, backwards = node.params["axis"], node.params["backwards"]
-        total = self(saved[0], g, axis=axis, backwards=not backwards)
+        part = self(saved[0], g, axis=axis, backwards=not backwards)
         source, target = (BUT_FIRST, BUT_LAST) if backwards else (BUT_LAST, BUT_FIRST)
-        links = inputs[0] and scale(
-            sliced(total, axis, target), sliced(saved[OUTPUT], axis, source)
-        )
-        return [links, inputs[1] and total]
+        links = inputs[0] and scale(sliced(part, axis, target), sliced(saved[OUTPUT], axis, source))
+        return [links, inputs[1] and part]
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        (of_links, terms), axis, backwards = tangents, node.params["axis"], node.params["backwards"]
+        if of_links is not None:
+            linked = sliced(saved[OUTPUT], axis, BUT_FIRST if backwards else BUT_LAST)
+            end = filled(0, resized(node.shape, axis, min(node.shape[axis], 1)), node)
+            parts = [end, scale(of_links, linked)]
+            terms = total(terms, joined(parts[::-1] if backwards else parts, axis))
+        return self(saved[0], terms, **node.params)
 
 
 _running_sum = _RunningSum("cumsum")

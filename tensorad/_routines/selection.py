@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorad._backend.dtypes import BOOL
 from tensorad._core.dispatch import promotion_types
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import FUNCTIONS, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops.creation import as_tensor, copy_of
@@ -193,7 +194,7 @@ def choose(x: Any, /, choices: Any, out: None = None, mode: str = "raise") -> Te
         raise ValueError("choose: got no choices, but needs at least one.")
     x = as_tensor("choose", x, *choices)
     x = _in_range("choose", integers("choose", x, x), len(choices), mode)
-    if mode == "raise" and ((x < 0) | (x >= len(choices))).any():
+    if mode == "raise" and whole_batch((x < 0) | (x >= len(choices))).any():
         raise ValueError(f"choose: an entry is not from 0 to {len(choices) - 1}. See mode=.")
     choices = _promoted("choose", x, choices)
     shape = broadcast_shapes("choose", [x.shape, *[choice.shape for choice in choices]])

@@ -11,6 +11,7 @@ import numpy as np
 from tensorad._backend.dtypes import BOOL, FLOAT64, INDEX
 from tensorad._backend.layout import contiguous
 from tensorad._core.dispatch import overwrite
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor, full, stop_gradient, zeros
@@ -175,9 +176,11 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
             "length of 0 or more."
         )
     if bins.size:
-        if bins.min() < 0:
+        if whole_batch(bins).min() < 0:
             raise ValueError("bincount: got a negative integer, but the bins begin at 0.")
-        length = int(bins.max(initial=length - 1)) + 1  # so the guard holds up to minlength
+        length = (
+            int(whole_batch(bins).max(initial=length - 1)) + 1
+        )  # so the guard holds up to minlength
     amounts = beside("bincount", bins, 1 if weights is None else weights)
     if weights is not None:
         if amounts.shape != bins.shape:

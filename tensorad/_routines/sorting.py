@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorad._backend.dtypes import INDEX
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.op import Op, Spec
+from tensorad._core.op import Spec
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import as_tensor
+from tensorad._ops.families import OneByOne, Stacked
 from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import flip, one_axis
 from tensorad._routines.operands import cut, integers, one_of, tensors, with_axis
@@ -23,7 +25,7 @@ __all__ = ["argsort", "searchsorted", "sort", "topk"]
 _KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")
 
 
-class _ArgSort(Op):
+class _ArgSort(Stacked):
     def infer(self, x: Array, axis: int) -> Spec:
         return x.shape, INDEX
 
@@ -32,7 +34,7 @@ class _ArgSort(Op):
             backend.xp.copyto(out, backend.xp.argsort(x, axis, kind="stable"))
 
 
-class _Sort(Op):
+class _Sort(Stacked):
     """The sorted values alone, which cost far less than their order."""
 
     def infer(self, x: Array, axis: int) -> Spec:
@@ -46,12 +48,17 @@ class _Sort(Op):
         return take_along_axis(x, _argsort(x, axis=axis), axis)
 
 
-class _SearchSorted(Op):
+class _SearchSorted(OneByOne):
     def infer(self, table: Array, values: Array, side: str) -> Spec:
         return values.shape, INDEX
 
     def compute(self, backend: Backend, out: Array, table: Array, values: Array, side: str) -> None:
         backend.xp.copyto(out, backend.xp.searchsorted(table, values, side))
+
+    def batch(self, size: int, operands: Sequence[Any], batched: Any, **params: Any) -> Any:
+        if batched[0]:
+            return super().batch(size, operands, batched, **params)
+        return self(*operands, **params)
 
 
 _argsort = _ArgSort("argsort")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.dtypes import FLOAT64
+from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
 from tensorad._core.tensor import Tensor
 from tensorad._ops import elementwise, reduction
@@ -72,7 +73,7 @@ def average(
         weights = _spread_weights(x, beside("average", x, weights), axis)
         dtype = np.result_type(x.dtype, weights.dtype, x.dtype if x.dtype.kind in "fc" else FLOAT64)
         total = weights.sum(axis, dtype, keepdims=keepdims)
-        if (total == 0).any():
+        if whole_batch(total == 0).any():
             raise ZeroDivisionError("average: the weights sum to zero, so there is no mean.")
         result = (cast(x, dtype) * weights).sum(axis, keepdims=keepdims) / total
     return (result, copy_of(expanded(total, result.shape))) if returned else result
@@ -82,9 +83,9 @@ def _observation_weights(argument: str, x: Tensor, value: Any) -> Tensor:
     weights = beside("cov", x, value, FLOAT64)
     if weights.shape != x.shape[1:]:
         raise RuntimeError(f"cov: {argument} has shape {weights.shape}, expected {x.shape[1:]}.")
-    if argument == "fweights" and (weights != rint(weights)).any():
+    if argument == "fweights" and whole_batch(weights != rint(weights)).any():
         raise TypeError("cov: fweights must be whole numbers. Use aweights for others.")
-    if (weights < 0).any():
+    if whole_batch(weights < 0).any():
         raise ValueError(f"cov: {argument} has a negative entry, expected 0 or more.")
     return weights
 

@@ -1,11 +1,15 @@
 """Derivatives that are easy to get wrong, each with its value worked out by hand."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import pytest
 
 import tensorad as ta
 from tensorad import grad
 from tensorad.nn._functions import activated_linear
+from tests.autodiff.modes import MODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -48,7 +52,19 @@ def float_is_no_view(x):
 
 
 MASKED = np.array([[0, 0], [-np.inf, -np.inf]])
+COUPLING = np.array([[0, 0, 1], [0, 0, 0], [1, 0, 0.0]])
+
+
+def beside_a_tie(t):
+    v = ta.linalg.eigh(np.diag([2.0, 2, 6]) + t * COUPLING)[1][:, 2]
+    return v[0] * v[2]
+
+
 CASES = {
+    "eigenvector beside a tie": (beside_a_tie, 0, 0.25),
+    "singular det": (lambda d: ta.linalg.det(ta.diag(d)), [0, 2, 3, 5], [30, 0, 0, 0]),
+    "repeated subscript": (lambda m: ta.einsum("kk,k->", m, [3, 8]), np.eye(2), np.diag([3, 8])),
+    "norm at 0": (lambda x: ta.linalg.norm(x - 1.5) ** 2, [1.5, 1.5], [0, 0]),
     "untaken branch": (lambda x: ta.where(x > 0, ta.sqrt(x), 3 * x).sum(), [-2, 16], [3, 0.125]),
     "squared norm at 0": (lambda x: ta.sqrt(((x - 1.5) ** 2).sum()) ** 2, [1.5, 1.5], [0, 0]),
     "polynomial at 0": (lambda t: ta.sum([5, 3, 2] * t ** [0.0, 1.0, 2.0]), 0, 3),
@@ -106,6 +122,39 @@ def test_replayed_gradient(f, at, expected, device):
     np.testing.assert_allclose(results[1].numpy(), expected, 1e-12)
 
 
+def by_jvp(f):
+    def gradient(x):
+        units = np.eye(x.size).reshape(x.size, *x.shape)
+        return ta.vmap(lambda unit: ta.jvp(f, (x,), (unit,))[1])(units).reshape(x.shape)
+
+    return gradient
+
+
+def by_taylor_mode(f):
+    def gradient(x):
+        units = np.eye(x.size).reshape(x.size, *x.shape)
+        return ta.stack([ta.derivatives(f, x, 3, unit)[1] for unit in units]).reshape(x.shape)
+
+    return gradient
+
+
+@pytest.mark.parametrize(("f", "at", "expected"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize("mode", [by_jvp, by_taylor_mode, partial(ta.jacobian, mode="forward")])
+def test_forward_modes(mode, f, at, expected, device):
+    compiled = ta.compile(mode(f), "replay")
+    for _ in range(2):
+        np.testing.assert_allclose(compiled(np.array(at, float)).numpy(), expected, 1e-14)
+    assert compiled.stats.replays == 1
+
+
+@pytest.mark.parametrize(("outer", "inner"), list(product(MODES.values(), repeat=2)))
+def test_second_derivatives_in_every_pair_of_modes(outer, inner):
+    assert outer(inner(lambda t: ta.cumprod(np.array([2.0, 0.0, 5.0]) + t).sum()))(0.0) == 16
+    assert outer(inner(lambda x: ta.sin(x) ** 2))(0.0) == 2
+    assert outer(lambda b: inner(lambda a: a**b)(4.0))(0.0) == 0.25
+    assert outer(lambda a: inner(lambda b: a**b)(0.0))(4.0) == 0.25
+
+
 def test_gradient_of_max_keeps_float32(device):
     assert grad(ta.max)(np.ones(3, np.float32)).dtype == np.float32
 
@@ -132,6 +181,7 @@ def test_overlapping_update(device):
 
 def test_a_float_argument_is_no_view(device):
     assert [part.item() for part in ta.value_and_grad(float_is_no_view)(2.0)] == [6, 5]
+    assert [part.item() for part in ta.jvp(float_is_no_view, (2.0,), (1.0,))] == [6, 5]
 
 
 def test_matrix_products_follow_ieee():
@@ -141,3 +191,12 @@ def test_matrix_products_follow_ieee():
 
 def test_second_derivative_of_a_complex_variance_where_a_deviation_is_zero():
     assert grad(grad(lambda t: ta.var(t * np.array([1j, -1j]))))(0.0).item() == 2
+
+
+def test_the_polar_factor_at_a_tie_is_nan_in_forward_mode_and_never_a_silent_zero(device):
+    def polar(a):
+        u, _, vt = ta.linalg.svd(a)
+        return (u @ vt)[0, 1]
+
+    slopes = by_jvp(polar)(2 * np.eye(2)).numpy()
+    np.testing.assert_array_equal(slopes, [[0, np.nan], [np.nan, 0]])

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorad as ta
+from tests.autodiff.modes import MODES
 
 N = 2**15
 
@@ -17,7 +18,8 @@ def in_another_thread(function, *args):
         return thread.submit(function, *args).result()
 
 
-def test_another_threads_grad_ends_between_the_outer_and_the_inner_call():
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_another_threads_grad_ends_between_the_outer_and_the_inner_call(mode):
     started, release = threading.Event(), threading.Event()
 
     def waiting(z):
@@ -26,15 +28,15 @@ def test_another_threads_grad_ends_between_the_outer_and_the_inner_call():
         return z * z
 
     with ThreadPoolExecutor(1) as thread:
-        other = thread.submit(ta.grad(waiting), 5.0)
+        other = thread.submit(mode(waiting), 5.0)
         started.wait(30)
 
         def outer(x):
             release.set()
             assert other.result().item() == 10
-            return x * ta.grad(lambda y: x * y * y)(x)
+            return x * mode(lambda y: x * y * y)(x)
 
-        assert ta.grad(outer)(2.0).item() == 24
+        assert mode(outer)(2.0).item() == 24
 
 
 def test_no_grad_is_local_to_its_thread():
@@ -73,6 +75,7 @@ def long_sum(x):
 
 def test_a_deep_graph_is_differentiated_printed_and_freed():
     assert ta.grad(long_sum)(ta.tensor(1.0)).item() == 100_001
+    assert ta.jvp(long_sum, (1.0,), (1.0,))[1].item() == 100_001
     x = ta.tensor(1.0, requires_grad=True)
     y = long_sum(x)
     assert repr(y) == "tensor(100001., requires_grad=True)"

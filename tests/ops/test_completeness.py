@@ -17,7 +17,7 @@ from tests.ops.table import RECORDS
 
 # Floating results that are constant by definition, or constant wherever they are continuous. The
 # ops that take the factors from "lu" take the matrix too, and carry its derivative.
-WITHOUT_DERIVATIVE = {"lu", "draw", "share", "stop_gradient"}
+WITHOUT_DERIVATIVE = {"lu", "draw", "recall", "share", "stop_gradient"}
 
 
 class Census(Reader):
@@ -29,13 +29,6 @@ class Census(Reader):
     def read(self, op, operands, params, results):
         self.kinds.setdefault(op.name, set()).update(result.dtype.kind for result in results)
 
-    def ignore(self, *args, **kwargs):
-        pass
-
-    failed = created = touch = grad_accessed = branched = escaped = formatted = float_arithmetic = (
-        ignore
-    )
-
 
 @pytest.fixture(scope="module")
 def ops_run():
@@ -45,7 +38,7 @@ def ops_run():
             for args in record.samples():
                 record.ours(*as_tensors(args))
             if args := next(record.smooth_samples(), None):
-                ta.grad(lambda xs, record=record: record.ours(*xs).sum())(args)
+                ta.grad(ta.checkpoint(lambda xs, record=record: record.ours(*xs).sum()))(args)
     return census.kinds
 
 
@@ -65,6 +58,12 @@ def test_every_floating_op_has_a_derivative(ops_run):
     floating = [OPS[name] for name, kinds in ops_run.items() if "f" in kinds]
     lacking = {op.name for op in floating if not op.differentiable and op.composite is None}
     assert lacking == WITHOUT_DERIVATIVE
+
+
+def test_every_op_has_its_forward_and_batching_rules(ops_run):
+    ops = [OPS[name] for name in ops_run]
+    assert [op for op in ops if op.differentiable and not hasattr(op, "pushforward")] == []
+    assert [op for op in ops if not op.fused and not hasattr(op, "batch")] == []
 
 
 def public_functions():

@@ -47,6 +47,7 @@ def new_cupy():
             runtime.driverGetVersion,
             runtime.getDevice,
             runtime.getDeviceCount,
+            runtime.memGetInfo,
         ),
     )
     return _module(

@@ -56,6 +56,10 @@ def getDeviceCount():
     return machine.devices
 
 
+def memGetInfo():
+    return machine.largest_allocation, machine.largest_allocation
+
+
 def getDevice():
     return machine.thread.device
 

@@ -1,0 +1,1 @@
+"""Tools built on the transforms and the compiler: sparse derivatives, checks, SciPy glue."""

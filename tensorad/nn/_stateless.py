@@ -1,0 +1,79 @@
+"""Running a module with parameters that are not its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from tensorad._core.tensor import Tensor
+from tensorad._ops.creation import convert
+from tensorad.nn._module import Module, Parameter
+
+_swapping = threading.RLock()  # two threads must not run one module with each other's parameters
+
+
+def functional_call(module: Module, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Return `module(*args, **kwargs)`, computed with `params` in place of its own tensors.
+
+    The module has them for the length of the call, so no other thread may call it directly then.
+
+    Parameters
+    ----------
+    module : Module
+    params : dict
+        Tensors or arrays, by the names of `named_parameters` and `named_buffers`. What is left out
+        keeps its value, and a tied weight needs only one of its names.
+
+    Examples
+    --------
+    >>> layer = nn.Linear(2, 1)
+    >>> loss = lambda params: ta.functional_call(layer, params, ta.tensor([3.0, 4.0])).sum()
+    >>> ta.grad(loss)(layer.state_dict())["weight"]
+    tensor([[3., 4.]], dtype=float32)
+    """
+    name = "functional_call"
+    if not hasattr(module, "named_modules") or not isinstance(params, Mapping):
+        raise TypeError(
+            f"{name}: got a {type(module).__name__} and a {type(params).__name__}, expected a "
+            "module and a dict of tensors by name."
+        )
+    with _swapping:
+        places = {
+            prefix + key: (vars(owner), key, tensor)
+            for prefix, owner in next(module.modules())._walk()
+            for key, tensor in _tensors_of(owner)
+        }
+        faults = [f"{key} is not in the module" for key in params if key not in places]
+        new: dict[int, tuple[str, Tensor]] = {}
+        for key in [key for key in params if key in places]:
+            old = places[key][2]
+            value = convert(f"{name}: {key}", params[key], None, old._backend)
+            if value.shape != old.shape:
+                faults.append(f"{key} has shape {value.shape}, expected {old.shape}")
+            if params[other := new.setdefault(id(old), (key, value))[0]] is not params[key]:
+                faults.append(
+                    f"{key} is tied to {other}, so give only one, as named_parameters() does"
+                )
+        if faults:
+            raise ValueError(f"{name}: {'; '.join(faults)}.")
+        swapped = [place for place in places.values() if id(place[2]) in new]
+        try:
+            for members, key, old in swapped:
+                members[key] = new[id(old)][1]
+                _lent.append(members[key])
+            return module(*args, **kwargs)
+        finally:
+            for members, key, old in swapped:
+                members[key] = old
+            del _lent[len(_lent) - len(swapped) :]
+
+
+_lent: list[Tensor] = []  # what stands in for a parameter just now, for a call inside the call
+
+
+def _tensors_of(owner: Module) -> list[tuple[str, Tensor]]:
+    lent = set(map(id, _lent))
+    attributes = owner._attributes(Tensor)
+    held = [(key, t) for key, t in attributes if isinstance(t, Parameter) or id(t) in lent]
+    return held + owner._own_buffers()
