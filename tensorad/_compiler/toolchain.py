@@ -1,28 +1,36 @@
-"""Builds C source into loaded libraries, through a private cache on disk."""
+"""Builds C source into loaded libraries, unless the cache has them."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorad._compiler import cache
 from tensorad._compiler.errors import ToolchainError
 
 # Never -ffast-math. These only drop errno and traps, which nothing reads, and make integers wrap.
 _FLAGS = ("-O2", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-fopenmp-simd", "-pipe")
 _LINK = ("-shared", "-fPIC", "-x", "c", "-", "-lm")
-_DIGEST_BYTES = hashlib.sha256().digest_size
+
+MOST_SECONDS = 600
+"""How long a compiler may run before it is taken to hang."""
+
+_CPU_INFO = "/proc/cpuinfo"
+_INSTRUCTION_FIELDS = {"flags", "Features", "features", "isa"}
+_MODEL_FIELDS = {"vendor_id", "cpu family", "model", "CPU implementer", "CPU part"}
 
 
 class Unit(NamedTuple):
@@ -34,7 +42,10 @@ class Unit(NamedTuple):
 
 def find_compiler() -> list[str]:
     """Return the command that `CC` names, or else the first C compiler on the path."""
-    chosen = shlex.split(os.environ.get("CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise ToolchainError(f"CC is {os.environ['CC']!r}, which is no command: {error}") from None
     for name, *options in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(name):
             return [path, *options]
@@ -43,84 +54,77 @@ def find_compiler() -> list[str]:
     raise ToolchainError("no C compiler was found (install gcc or clang, or set CC)")
 
 
-@cache
-def _processor() -> str:
-    """Return what tells this processor from one that could not run its code."""
-    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            if line.startswith(("flags", "Features")):
-                return platform.machine() + line
-    return f"{platform.machine()} {platform.node()}"
+@functools.cache
+def _machine() -> str:
+    """Return what tells this machine from one that could not run its code."""
+    fields = {}
+    with suppress(OSError), open(_CPU_INFO, encoding="utf-8", errors="replace") as lines:
+        for line in iter(lambda: lines.readline().strip(), ""):  # the first processor's
+            name, _, value = map(str.strip, line.partition(":"))
+            if name in _INSTRUCTION_FIELDS | _MODEL_FIELDS:
+                fields[name] = value
+    if _INSTRUCTION_FIELDS.isdisjoint(fields):  # nothing says what it can run, so share with none
+        fields["host"] = platform.node()
+    return repr((sys.platform, platform.machine(), platform.libc_ver(), fields))
 
 
-def _cache_folder() -> Path | None:
-    """Return the cache, or None if it cannot be made or others could plant code in it."""
-    try:
-        if not (folder := os.environ.get("TENSORAD_CACHE_DIR")):
-            folder = os.path.join(
-                os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorad"
-            )
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        status = os.stat(folder)
-    except (OSError, RuntimeError):
-        return None
-    is_shared = hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022)
-    return None if is_shared else Path(folder).resolve()
-
-
-def _is_whole(path: Path) -> bool:
-    """Whether the file ends in the digest of the rest. Loading half a library can crash."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(data[:-_DIGEST_BYTES]).digest() == data[-_DIGEST_BYTES:]
+def _key(command: list[str], source: str) -> bytes:
+    """Return a library's key. The compiler is known by its file, so that a hit need not run it."""
+    status = os.stat(command[0])
+    facts = (command, _LINK, status.st_size, status.st_mtime_ns, _machine(), source)
+    return hashlib.sha256(repr(facts).encode()).digest()
 
 
 def _compile(command: list[str], source: str, path: Path) -> None:
-    """Build the library at `path`, which appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch, path.name)
-        for tuning in (["-march=native"], []):  # not every target has that flag
-            arguments = [*command, *tuning, *_LINK, "-o", str(built)]
+    for tuning in (["-march=native"], []):
+        try:
             done = subprocess.run(
-                arguments, input=source.encode(), capture_output=True, check=False
+                [*command, *tuning, *_LINK, "-o", str(path)],
+                input=source.encode(),
+                capture_output=True,
+                timeout=MOST_SECONDS,
+                check=False,
             )
-            if done.returncode == 0 and built.exists():
-                break
-        else:
-            complaint = done.stderr.decode(errors="replace").strip()[:500]
-            raise ToolchainError(f"{command[0]} failed with status {done.returncode}: {complaint}")
-        data = built.read_bytes()
-        built.write_bytes(data + hashlib.sha256(data).digest())
-        os.replace(built, path)
+        except subprocess.TimeoutExpired:
+            raise ToolchainError(f"{command[0]} did not finish in {MOST_SECONDS} s") from None
+        # Not every target has that flag. After any other failure, an untuned library would stay
+        # in the cache for good.
+        if done.returncode == 0 or not (b"march" in done.stderr or b"native" in done.stderr):
+            break
+    if done.returncode != 0:
+        complaint = done.stderr.decode(errors="replace").replace(str(path), "out.so").strip()[:500]
+        status = f"{command[0]} failed with status {done.returncode}"
+        raise ToolchainError(f"{status}: {complaint}" if complaint else status)
+    if not path.exists():
+        raise ToolchainError(f"{command[0]} reported success, but wrote no library")
 
 
-def _load_from(folder: Path, compiler: list[str], unit: Unit) -> ctypes.CDLL:
-    command = [*compiler, *_FLAGS, *unit.flags]
-    status = os.stat(compiler[0])
-    key = repr((command, status.st_size, status.st_mtime_ns, _processor(), unit.source))
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.so"
-    if not _is_whole(path):
-        _compile(command, unit.source, path)
-    return ctypes.CDLL(str(path))
-
-
-def _load(compiler: list[str], unit: Unit) -> ctypes.CDLL:
-    if folder := _cache_folder():
-        with suppress(OSError):  # full, read-only, or mounted so that nothing in it may run
-            return _load_from(folder, compiler, unit)
-    try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return _load_from(Path(scratch), compiler, unit)
-    except OSError as error:
-        raise ToolchainError(
-            f"the generated library could not be built or loaded: {error}"
-        ) from error
+def _build(command: list[str], source: str, key: bytes) -> ctypes.CDLL:
+    """Build outside the cache, which may be full or read-only, and load from wherever works."""
+    with tempfile.TemporaryDirectory(prefix="tensorad", ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch, f"{key.hex()[:16]}.so")  # the loader knows a library by its path
+        _compile(command, source, path)
+        cache.store(key, path.read_bytes())
+        try:
+            return cache.fetch(key) or ctypes.CDLL(str(path))
+        except OSError as error:
+            reason = str(error).replace(f"{path}: ", "")  # without it, equal faults read the same
+            raise ToolchainError(f"what {command[0]} built cannot be loaded: {reason}") from error
 
 
 def load(units: Sequence[Unit]) -> list[ctypes.CDLL]:
     """Return a loaded library for each unit. Those not in the cache are built side by side."""
     compiler = find_compiler()
+
+    def one(unit: Unit) -> ctypes.CDLL:
+        command = [*compiler, *_FLAGS, *unit.flags]
+        try:
+            key = _key(command, unit.source)
+            return cache.fetch(key) or _build(command, unit.source, key)
+        except OSError as error:
+            raise ToolchainError(f"{compiler[0]} could not be run: {error.strerror}") from error
+
+    if len(units) <= 1:
+        return list(map(one, units))
     with ThreadPoolExecutor(len(units)) as pool:
-        return list(pool.map(lambda unit: _load(compiler, unit), units))
+        return list(pool.map(one, units))
