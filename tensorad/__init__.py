@@ -13,6 +13,8 @@ from tensorad._backend.device import Device, current_device, device, set_default
 from tensorad._backend.errors import DeviceError
 from tensorad._compiler.entry import compile
 from tensorad._compiler.errors import CompileWarning
+from tensorad._compiler.graph import Tape, record
+from tensorad._compiler.profiling import profile
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
 from tensorad._interop import dlpack as _dlpack
@@ -56,6 +58,7 @@ __all__ = [
     "CompileWarning",
     "Device",
     "DeviceError",
+    "Tape",
     "Tensor",
     "bool",
     "compile",
@@ -84,7 +87,9 @@ __all__ = [
     "no_grad",
     "optim",
     "pi",
+    "profile",
     "random",
+    "record",
     "set_default_device",
     "special",
     "uint8",

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Layout, contiguous
 from tensorad._backend.protocol import Array, Backend
+from tensorad._compiler.interrupts import held_interrupt, write_all
+from tensorad._compiler.notation import type_text
 from tensorad._compiler.placement import ARENA, CONSTANTS, Program, nbytes
+from tensorad._compiler.profiling import measure, running, thread, written_bytes
 from tensorad._compiler.schedule import Step, operand
 from tensorad._compiler.tape import CONSTANT
 from tensorad._core.node import Node
+from tensorad._ops.pointwise import copy
 
 Arenas = dict[Backend, Array]
 Stage = Callable[[Sequence[Array]], bool]
@@ -30,15 +37,39 @@ class Executor:
 
     def run(self, arrays: Sequence[Array]) -> bool:
         """Run on the caller's C-ordered arrays. Return False, with state untouched, on a miss."""
+        if running and thread.profiles:
+            return self._run_profiled(arrays)
         try:
             stage = self._idle.pop()
         except IndexError:
-            sizes = self.program.arena_bytes.items()
-            stage = self._bind({b: b.empty((size,), np.dtype(np.uint8)) for b, size in sizes})
+            stage = self._bind(self._arenas())
         try:
             return stage(arrays)
         finally:
             self._idle.append(stage)
+
+    def _arenas(self) -> Arenas:
+        sizes = self.program.arena_bytes.items()
+        return {backend: backend.empty((size,), np.dtype(np.uint8)) for backend, size in sizes}
+
+    def _run_profiled(self, arrays: Sequence[Array]) -> bool:
+        """Run the same steps one at a time, in arenas that last as long as the profile."""
+        if (timed := thread.bindings.pop(self, None)) is None:
+            bound = self._bind_steps(self._arenas())
+            timed = [_timed(step, *pair) for step, pair in zip(self.program.steps, bound)]
+        try:
+            with held_interrupt():
+                return all(stage(arrays) for stage in timed)
+        finally:
+            thread.bindings[self] = timed
+
+    def _bind_steps(self, arenas: Arenas) -> list[tuple[str, Stage]]:
+        """Return each step alone as a stage, after the name of the code that runs it."""
+        return [self._library_step(step, arenas) for step in self.program.steps]
+
+    def _library_step(self, step: Step, arenas: Arenas) -> tuple[str, Stage]:
+        code = "numpy" if step.nodes[-1].backend is CPU else "cupy"
+        return code, self._library_calls([step], arenas)
 
     def _bind(self, arenas: Arenas) -> Stage:
         """Return the whole program as a stage that works in `arenas`."""
@@ -46,6 +77,8 @@ class Executor:
 
     def _library_calls(self, steps: Sequence[Step], arenas: Arenas) -> Stage:
         calls = [_Call(step, partial(self._locate, arenas)) for step in steps]
+        last = len(list(takewhile(self._commits, reversed(steps))))
+        calls, commits = calls[: len(calls) - last], calls[len(calls) - last :]
 
         def stage(arrays: Sequence[Array]) -> bool:
             try:
@@ -54,9 +87,20 @@ class Executor:
                         call(arrays)
             except (IndexError, ValueError):  # the eager run that follows raises the user's error
                 return False
+            write_all(commits, arrays)
             return True
 
         return stage
+
+    def _commits(self, step: Step) -> bool:
+        """Whether `step` only copies a finished value from the arena to the caller's array."""
+        node, places = step.nodes[0], self.program.places
+        return (
+            node.op is copy
+            and node.dtype == node.inputs[0].dtype
+            and places[operand(node.inputs[0]).node].array == ARENA
+            and places[node].array >= 0
+        )
 
     def _locate(self, arenas: Arenas, node: Node) -> Array | tuple[int, Backend, Layout | None]:
         """Return the array that holds `node`, or how to find it among the caller's arrays."""
@@ -73,6 +117,15 @@ class Executor:
             else:
                 whole = arenas[backend][offset : offset + nbytes(base)].view(base.dtype)
             return backend.window(whole, layout)
+
+
+def _timed(step: Step, code: str, stage: Stage) -> Stage:
+    """Return `stage`, adding its time to the thread's profiles."""
+    counts = Counter(node.op.name for node in step.nodes)
+    ops = " ".join([name if n == 1 else f"{name}*{n}" for name, n in counts.items()])
+    name = f"{code}: {ops} -> {type_text(step.nodes[-1])}"
+    size = sum(written_bytes(node.op, node.inputs, node.params, node) for node in step.writes)
+    return lambda arrays: measure("kernel", name, partial(stage, arrays), lambda passed: size)
 
 
 class _Call:

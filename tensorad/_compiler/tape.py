@@ -59,23 +59,6 @@ class Tape:
     def __repr__(self) -> str:
         return f"<Tape of {len(self)} operations>"
 
-    def __str__(self) -> str:
-        names = {node: f"v{number}" for number, node in enumerate(self.nodes)}
-        lines = []
-        for node in self.nodes:
-            shown = [f"{key}={_brief(value)}" for key, value in node.params.items()]
-            arguments = ", ".join([names[source] for source in node.inputs] + shown)
-            lines.append(
-                f"{names[node]}: {node.dtype}{list(node.shape)} = {node.op.name}({arguments})"
-            )
-        return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return str(value.tolist()) if value.size <= 4 else "..."
-    return value.name if isinstance(value, Backend) else str(value)
-
 
 class Builder:
     """Collects the nodes of a new tape."""
