@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable
 from math import prod
 from typing import Any
@@ -35,7 +36,9 @@ def argument_text(leaf: Any) -> str:
         return f"a {leaf.dtype}{list(leaf.shape)} {kind} on {leaf.device}{grad}"
     if isinstance(leaf, np.ndarray):
         return f"a {leaf.dtype}{list(leaf.shape)} array"
-    return f"a {type(leaf).__name__}" if isinstance(leaf, float | np.floating) else repr(leaf)
+    return (
+        f"a {type(leaf).__name__}" if isinstance(leaf, float | np.floating) else reprlib.repr(leaf)
+    )
 
 
 def constant_text(value: np.ndarray) -> str:
