@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tensorad._backend.cpu import CPU
+from tensorad._compiler import graph
 from tensorad._compiler.arguments import Arguments
 from tensorad._compiler.check import checked_replay
 from tensorad._compiler.emit import has_native_form
@@ -17,6 +18,7 @@ from tensorad._compiler.native import Listing, NativeExecutor
 from tensorad._compiler.passes import optimize
 from tensorad._compiler.placement import Destination, Program, place
 from tensorad._compiler.plan import MISS, Plan, whole_tape
+from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
 from tensorad._compiler.schedule import schedule
@@ -134,6 +136,7 @@ class Compiled:
             )
         return self._function(*arguments.args, **arguments.kwargs)
 
+    @compiling
     def _record(self, arguments: Arguments) -> Any:
         recording = Recording(self._function, arguments)
         recording.run(accept=self._file)
@@ -192,10 +195,11 @@ class Compiled:
         tape, destinations = whole_tape(recording)
         return optimize(tape), destinations
 
-    def tape(self, /, *args: Any, **kwargs: Any) -> Tape:
+    def tape(self, /, *args: Any, **kwargs: Any) -> graph.Tape:
         """Return the optimised tape for these arguments. Tensors and arrays are left unchanged."""
-        return self._trial(args, kwargs)[0]
+        return graph.optimized_tape(self._function, args, kwargs, self._backend != "replay")
 
+    @compiling
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """Return the C generated for these arguments. Tensors and arrays are left unchanged."""
         tape, destinations = self._trial(args, kwargs)

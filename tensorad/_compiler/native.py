@@ -137,6 +137,18 @@ class NativeExecutor(Executor):
         ]
         return stages[0] if len(stages) == 1 else lambda arrays: all(s(arrays) for s in stages)
 
+    def _bind_steps(self, arenas: Arenas) -> list[tuple[str, Stage]]:
+        def alone(step: Step) -> tuple[str, Stage]:
+            table = self._listing._table([step])
+            stage = self._stretch(table, arenas)
+            vars(stage)["table"] = table  # the stage holds only its address
+            return f"k{table[2]}", stage
+
+        return [
+            alone(step) if step.is_native else self._library_step(step, arenas)
+            for step in self.program.steps
+        ]
+
     def _stretch(self, table: np.ndarray, arenas: Arenas) -> Stage:
         walk, start, constants = self._walk, table.ctypes.data, self._packed
         arena = arenas.get(CPU, constants)
