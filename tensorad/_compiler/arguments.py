@@ -10,9 +10,10 @@ import numpy as np
 from tensorad._backend.device import current_backend
 from tensorad._backend.dtypes import SUPPORTED
 from tensorad._backend.protocol import Backend
-from tensorad._compiler.environment import Environment, is_plain, plain_key
+from tensorad._compiler.environment import Environment, is_owner, is_plain, plain_key
+from tensorad._compiler.variable import Variable
 from tensorad._core.handle import ARRAY, COMPUTED, WEAK
-from tensorad._core.node import LEAF, can_differentiate
+from tensorad._core.node import CLOSED, LEAF, SPENT, Node
 from tensorad._core.tensor import Tensor, wrap
 from tensorad._core.tree import Structure, flatten, unflatten
 from tensorad._ops.views import root_of
@@ -33,50 +34,74 @@ def holds_only_data(instance: Any) -> bool:
     )
 
 
+def standing(node: Node | None) -> Any:
+    """Return all that a plan may rely on in an argument's node. It looks at no ancestor."""
+    return node and (node.op if node.op in (LEAF, SPENT, CLOSED) else Node)
+
+
+def in_graph(tensor: Tensor) -> bool:
+    """Whether a tensor was computed from one that required a gradient."""
+    return standing(tensor._node) is Node
+
+
 class Arguments:
-    """The leaves of a call's arguments.
+    """The leaves of a call's arguments, and of the values of `variables`.
 
     Tensors, NumPy arrays and floats are `inputs`, each distinct one once. Only their shapes, dtypes
     and aliasing are in `key`. Any other leaf is there by value, or by identity if it can change.
     """
 
-    __slots__ = ("args", "inputs", "key", "kwargs", "leaves", "needs_graph", "structure")
+    __slots__ = ("args", "inputs", "key", "kwargs", "leaves", "owners", "structure", "variables")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], grad: bool) -> None:
-        self.args, self.kwargs = args, kwargs
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        grad: bool,
+        variables: tuple[Variable, ...] = (),
+    ) -> None:
+        self.args, self.kwargs, self.variables = args, kwargs, variables
         self.leaves: Sequence[Any] = args
         self.structure: Structure = None
-        if kwargs or not _FLAT.issuperset(map(type, args)):
-            self.leaves, self.structure = flatten((args, kwargs), holds_only_data)
-        self.needs_graph = False
-        """Whether an argument is part of a derivative graph, which a replay would not extend."""
-        inputs: dict[int, Any] = {}
-        key: list[Any] = [self.structure, grad, current_backend()]
+        if kwargs or variables or not _FLAT.issuperset(map(type, args)):
+            values = [variable.get() for variable in variables]
+            self.leaves, self.structure = flatten((args, kwargs, *values), holds_only_data)
+        self.owners: list[Any] = []
+        """The instances among the leaves, which no plan should outlive."""
+        self.inputs: list[Any] = []
+        positions: dict[int, int] = {}
+        key: list[Any] = [self.structure, grad, current_backend(), variables]
         for leaf in self.leaves:
-            if id(leaf) in inputs:
-                key.append(list(inputs).index(id(leaf)))
-            elif isinstance(leaf, Tensor):
-                array, node = leaf._value(), leaf._node
-                if node is not None and node.op is not LEAF and can_differentiate(node):
-                    self.needs_graph = True
-                state = node and node.op, leaf._kind, leaf._view is None
+            if id(leaf) in positions:
+                key.append(positions[id(leaf)])
+                continue
+            if isinstance(leaf, Tensor):
+                array = leaf._value()
+                state = standing(leaf._node), leaf._kind, leaf._view is None
                 if type(leaf) is not Tensor:  # a subclass may have methods and attributes
                     key.append((type(leaf), getattr(leaf, "__dict__", None) and id(leaf)))
                 key.append((array.shape, array.dtype, leaf._backend, state))
-                inputs[id(leaf)] = leaf
+                positions[id(leaf)] = len(self.inputs)
             elif type(leaf) is _ndarray and leaf.dtype in SUPPORTED:
                 key.append((leaf.shape, leaf.dtype))
-                inputs[id(leaf)] = leaf
-            elif _is_float(leaf):
-                key.append(type(leaf))
-                inputs[-len(key)] = leaf  # equal floats may be one object, by chance
+                positions[id(leaf)] = len(self.inputs)
+            elif is_float(leaf):
+                key.append(type(leaf))  # with no position: equal floats may be one object by chance
             else:
                 key.append(plain_key(leaf) if is_plain(leaf) else ("object", id(leaf)))
-        self.inputs = list(inputs.values())
+                if is_owner(leaf):
+                    self.owners.append(leaf)
+                continue
+            self.inputs.append(leaf)
         self.key = tuple(key)
 
+    @property
+    def needs_graph(self) -> bool:
+        """Whether an argument is part of a derivative graph, which a call may extend."""
+        return any(isinstance(value, Tensor) and in_graph(value) for value in self.inputs)
+
     def objects(self) -> list[Any]:
-        """Return the leaves that are no inputs, and the classes of the containers."""
+        """Return the leaves that are no inputs, and the classes and keys of the containers."""
         inputs = set(map(id, self.inputs))
         found = [leaf for leaf in self.leaves if id(leaf) not in inputs]
         subclassed = [v for v in self.inputs if isinstance(v, Tensor) and type(v) is not Tensor]
@@ -86,19 +111,20 @@ class Arguments:
         structures = [self.structure]
         while structures:
             if structure := structures.pop():
-                found.append(structure[0])
+                found += [structure[0], *(structure[1] or ())]
                 structures += structure[2]
         return found
 
-    def with_inputs(self, tensors: Sequence[Tensor]) -> tuple[Any, dict[str, Any]]:
-        """Return the positional and keyword arguments, with `tensors` in place of the inputs."""
-        floats = iter([t for value, t in zip(self.inputs, tensors) if _is_float(value)])
+    def with_inputs(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Return the arguments, the keywords and each variable's value, around `tensors`."""
+        floats = iter([t for value, t in zip(self.inputs, tensors) if is_float(value)])
         others = {id(value): tensor for value, tensor in zip(self.inputs, tensors)}
-        leaves = [next(floats) if _is_float(v) else others.get(id(v), v) for v in self.leaves]
+        leaves = [next(floats) if is_float(v) else others.get(id(v), v) for v in self.leaves]
         return (leaves, {}) if self.structure is None else unflatten(self.structure, leaves)
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy float that a plan takes as an input."""
     return type(value) is float or (isinstance(value, np.floating) and value.dtype in SUPPORTED)
 
 
@@ -113,7 +139,11 @@ def stand_in(value: Any, backend: Backend) -> Tensor:
     A view gets a stand-in too, so that one plan serves every slice of a data set.
     """
     if isinstance(value, Tensor):
-        return value if is_handle(value) else wrap(value._value(), value._backend, ARRAY)
+        if is_handle(value):
+            return value
+        tensor = wrap(value._value(), value._backend, ARRAY)
+        tensor._node = value._node
+        return tensor
     kind = WEAK if type(value) is float else ARRAY if type(value) is _ndarray else COMPUTED
     tensor = wrap(backend.from_host(np.asarray(value)), backend, kind)
     tensor.__class__ = _HostStandIn

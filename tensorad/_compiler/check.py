@@ -38,12 +38,15 @@ def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any
     # Holding a tensor's array makes the replay write to a copy of it.
     before = [(t, t._array, t._grad) for t in tensors + [root_of(grad) for grad in grads]]
     contents = [(array, array.copy()) for array in arrays if array.flags.writeable]
+    variables = [variable for variable, _, _ in plan.effects.assigned]
+    values_before = [variable.get() for variable in variables]
 
     def outcome(result: Any) -> dict[str, list[Any]]:
         return {
             "its result": list(map(_host, flatten(result)[0])),
             "a tensor or array that it writes": list(map(_host, tensors + arrays)),
             "a gradient": [_host(tensor._grad) for tensor in tensors],
+            "a variable": list(map(_host, flatten([v.get() for v in variables])[0])),
         }
 
     result = plan(arguments)
@@ -55,6 +58,8 @@ def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any
         tensor._grad = grad
     for array, content in contents:
         array[...] = content
+    for variable, value in zip(variables, values_before):
+        variable.set(value)
     result = function(*arguments.args, **arguments.kwargs)
     for what, values in outcome(result).items():
         if len(values) != len(replayed[what]) or not all(map(_agree, replayed[what], values)):

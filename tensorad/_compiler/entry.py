@@ -50,6 +50,7 @@ def compile(
         return lambda f: compile(f, backend, check, max_recordings)
     if not callable(f):
         raise TypeError(f"compile: got a {type(f).__name__}, expected a function or a module.")
-    from tensorad._compiler.function import Compiled
+    from tensorad._compiler.function import Compiled, CompiledModule
 
-    return Compiled(f, backend, check, max_recordings)
+    is_module = not isinstance(f, type) and hasattr(f, "named_parameters")
+    return (CompiledModule if is_module else Compiled)(f, backend, check, max_recordings)

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from operator import is_
-from types import CellType, CodeType, EllipsisType, MappingProxyType, NoneType
+from types import (
+    CellType,
+    CodeType,
+    EllipsisType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any
 
 import numpy as np
 
+from tensorad._compiler.variable import MISSING, Variable, getter
 from tensorad._core.tensor import Tensor
+from tensorad._core.tree import flatten
 
-MISSING: Any = object()
 _PLAIN = (NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, CodeType)
 _PLAIN_KINDS = frozenset(_PLAIN)
 
@@ -33,6 +44,24 @@ def plain_key(value: Any) -> Any:
     ) else value
 
 
+def is_owner(value: Any) -> bool:
+    """Whether `value` is an instance whose attributes can be guarded without keeping it alive."""
+    return (
+        type(value).__weakrefoffset__ != 0
+        and type(value).__dictoffset__ != 0
+        and not isinstance(value, FunctionType | MethodType | partial | type | ModuleType)
+    )
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """Return the leaves of a tree that holds only tensors and plain values, or else none."""
+    try:
+        leaves = [leaf for leaf in flatten(value)[0] if not is_plain(leaf)]
+    except RecursionError:  # it holds itself
+        return []
+    return leaves if all(isinstance(leaf, Tensor) for leaf in leaves) else []
+
+
 def _same(old: Any, new: Any) -> bool:
     if old is new:
         return True
@@ -44,6 +73,15 @@ def _same(old: Any, new: Any) -> bool:
 def _contents(value: Any) -> tuple[Any, ...]:
     array = np.asarray(value)
     return array.shape, array.dtype, array.tobytes()
+
+
+def _has_contents(value: Any, shape: Any, dtype: Any, data: bytes) -> bool:
+    array = np.asarray(value)
+    if array.shape != shape or array.dtype != dtype:
+        return False
+    if array.flags.c_contiguous and dtype.kind in "biufc":
+        return data.startswith(array)  # type: ignore[arg-type]  # compares without a copy
+    return array.tobytes() == data
 
 
 def _generator_state(generator: Any) -> bytes:
@@ -61,22 +99,6 @@ def _set_generator_state(generator: Any, state: bytes) -> None:
         generator.set_state(pickle.loads(state))
     else:
         generator.setstate(pickle.loads(state))
-
-
-def _getter(holder: Any) -> Callable[[Any, Any], Any]:
-    """Return `get(name, default)` for a dict's items, or for the attributes of anything else."""
-    if isinstance(holder, dict | type):
-        return (holder if isinstance(holder, dict) else vars(holder)).get
-    return partial(getattr, holder)
-
-
-def _put_entry(holder: Any, name: str, value: Any) -> None:
-    if _getter(holder)(name, MISSING) is value:
-        return
-    if isinstance(holder, dict):
-        holder.pop(name) if value is MISSING else holder.update({name: value})
-    else:
-        delattr(holder, name) if value is MISSING else setattr(holder, name, value)
 
 
 def _put_items(container: Any, old: list[Any]) -> None:
@@ -102,22 +124,30 @@ def _put_contents(array: np.ndarray, data: bytes) -> None:
 
 
 class Environment:
-    """Values that were found in Python objects, each with the means to look again."""
+    """Values that were found in Python objects, each with the means to look again.
 
-    def __init__(self) -> None:
+    What the `variables` hold is not guarded: a call passes it as it does its arguments.
+    """
+
+    def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.arrays: list[np.ndarray] = []
         self.names: set[str] = set()
         """The globals and attributes that the user's code names."""
         self.tested: set[str] = set()
         """The names of the types and attributes that it tests values for."""
+        self.assigned = {"training"}
+        """The names that it assigns, and the one that `Module.train` does."""
+        self.lines: dict[str, str] = {}
+        """Where in the user's code each name is assigned or mentioned."""
         self.obstacle: str | None = None
         """Why the state cannot be guarded, if it cannot."""
-        self.held: list[Any] = []
-        """Objects that are known by their id, and so must stay alive."""
 
+        self._passed = {variable.place for variable in variables}
+        self._held: list[Any] = []
+        self._owners: list[weakref.ref[Any]] = []
         self._items: list[tuple[Any, Any, Any, str]] = []
-        self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str]] = []
+        self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str, Any]] = []
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
@@ -127,13 +157,19 @@ class Environment:
     def __len__(self) -> int:
         return len(self._entries) + len(self._items)
 
+    def watch_identity(self, value: Any) -> None:
+        """Guard that the id of `value` stands for no other object."""
+        self._owners.append(weakref.ref(value)) if is_owner(value) else self._held.append(value)
+
     def watch_entry(self, label: str, holder: Any, name: str, restore: bool = True) -> Any:
         """Guard an item of a dict, or an attribute of anything else. Return it, or MISSING."""
-        getter = _getter(holder)
-        value = getter(name, MISSING)
-        self._entries.append((getter, name, value, label))
+        get = getter(holder)
+        value = get(name, MISSING)
         if restore:
-            self._restorers.append(partial(_put_entry, holder, name, value))
+            self._restorers.append(partial(Variable(holder, name).set, value))
+        if (id(holder), name) in self._passed:
+            return MISSING
+        self._entries.append((get, name, value, label, holder))
         return value
 
     def watch_cell(self, label: str, cell: CellType) -> Any:
@@ -141,7 +177,7 @@ class Environment:
         try:
             return self.watch_entry(label, cell, "cell_contents")
         except ValueError:  # it is not yet assigned
-            self._entries.append((lambda key, default: cell == CellType(), None, True, label))
+            self._entries.append((lambda key, default: cell == CellType(), None, True, label, None))
             return MISSING
 
     def watch_size(self, label: str, sized: Sized) -> None:
@@ -153,18 +189,24 @@ class Environment:
         self.watch_size(label, members)
         self._restorers.append(partial(_drop_new_entries, members, set(members)))
 
-    def watch_items(self, label: str, container: Any) -> None:
-        """Guard which objects a list, deque, set or mapping holds, and in which order."""
+    def watch_items(self, label: str, container: Any) -> list[tuple[Any, Any]]:
+        """Guard which objects a list, deque, set or mapping holds, and in which order.
+
+        Return the items that are guarded, each with its index or key.
+        """
         values = container.values() if isinstance(container, Mapping) else ()
         if not isinstance(container, MappingProxyType):
             self._restorers.append(partial(_put_items, container, [*container, *values]))
         if isinstance(container, list | deque):
             self.watch_size(label, container)
-            self._items += [(container, at, item, label) for at, item in enumerate(container)]
-            return
-        self._orders.append((container, list(container), label))
-        if isinstance(container, Mapping):
-            self._items += [(container, key, item, label) for key, item in container.items()]
+            items = list(enumerate(container))
+        else:
+            self._orders.append((container, list(container), label))
+            items = list(container.items()) if isinstance(container, Mapping) else []
+        if self._passed:
+            items = [pair for pair in items if (id(container), pair[0]) not in self._passed]
+        self._items += [(container, key, item, label) for key, item in items]
+        return items
 
     def watch_contents(self, label: str, value: Any) -> None:
         """Guard the elements of an array. The tape cannot see `A` in `x * (A / 2)`."""
@@ -201,36 +243,102 @@ class Environment:
         for restorer in self._restorers:
             restorer()
 
+    def settle(self) -> None:
+        """Let go of what only `restore` and `generator_used` need."""
+        self._restorers, self._generators = [], []
+
+    def located(self, label: str) -> str:
+        """Return `label` with the line of the user's code that names it, if one does."""
+        words = label.rpartition(" ")[2].split(".")
+        where = next((self.lines[word] for word in reversed(words) if word in self.lines), None)
+        return f"{label} at {where}" if where else label
+
     def conditions(self, name: Callable[[Any], str]) -> list[str]:
         """Return Python expressions that imply no `change`. `name` binds an object to a name."""
-        missing, contents = name(MISSING), name(_contents)
+        missing, has_contents = name(MISSING), name(_has_contents)
         return [
+            *[f"{name(owner)}() is not None" for owner in self._owners],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
             *[f"{name(held)}[{name(key)}] is {name(old)}" for held, key, old, _ in self._items],
-            *[f"{name(get)}({name(k)}, {missing}) is {name(v)}" for get, k, v, _ in self._entries],
-            *[f"{contents}({name(value)}) == {name(old)}" for _, value, old in self._contents],
+            *[f"{name(get)}({name(k)}, {missing}) is {name(v)}" for get, k, v, *_ in self._entries],
+            *[f"{has_contents}({name(value)}, *{name(old)})" for _, value, old in self._contents],
         ]
+
+    def _changes(self) -> Iterator[tuple[str, Variable | None, Any]]:
+        """Yield each change: its name, the variable if it is an assignment, and the old value."""
+        label = "an argument"
+        try:
+            if any(owner() is None for owner in self._owners):
+                yield label, None, None
+            for sized, size, label in self._sizes:
+                if len(sized) != size:
+                    yield label, None, None
+            for container, keys, label in self._orders:
+                if [*container] != keys:
+                    yield label, None, None
+            for container, key, old, label in self._items:
+                if container[key] is not old and not _same(old, container[key]):
+                    yield label, _item_variable(container, key), old
+            for get, key, old, label, holder in self._entries:
+                if get(key, MISSING) is not old and not _same(old, get(key, MISSING)):
+                    yield label, None if holder is None else Variable(holder, key), old
+            for label, value, contents in self._contents:
+                if not _has_contents(value, *contents):
+                    yield label, None, None
+        except Exception:  # a variable is deleted, or a new key cannot be compared with the old
+            yield label, None, None
 
     def change(self) -> str | None:
         """Return the name of something that has changed. An equal number or string has not."""
-        label = None
-        try:
-            for sized, size, label in self._sizes:
-                if len(sized) != size:
-                    return label
-            for container, keys, label in self._orders:
-                if [*container] != keys:
-                    return label
-            for container, key, old, label in self._items:
-                if container[key] is not old and not _same(old, container[key]):
-                    return label
-            for getter, key, old, label in self._entries:
-                if getter(key, MISSING) is not old and not _same(old, getter(key, MISSING)):
-                    return label
-            for label, value, contents in self._contents:
-                if _contents(value) != contents:
-                    return label
-        except Exception:  # a variable is deleted, or a new key cannot be compared with the old
+        for label, _, _ in self._changes():
             return label
         return None
+
+    def switched(self) -> list[Variable] | None:
+        """Return the switches that the function has set, or None if anything else has changed.
+
+        A switch is given True, False, None or a word from the code. There are few of those, so a
+        plan for each state that the function can start from is soon had. A counter has no end.
+        """
+        switches = []
+        for label, variable, _ in self._changes():
+            if variable is None:
+                return None
+            value = variable.get()
+            is_setting = type(value) in (bool, NoneType) or (
+                type(value) is str and value in self.names
+            )
+            name = label if isinstance(variable.holder, CellType) else variable.key
+            if not is_setting or name not in self.assigned:  # another thread may have set it
+                return None
+            switches.append(variable)
+        return switches
+
+    def rebound(self) -> list[Variable]:
+        """Return the variables that held tensors, and now hold others."""
+        return [
+            variable
+            for _, variable, old in self._changes()
+            if variable is not None and _tensors_in(old) and _tensors_in(variable.get())
+        ]
+
+    def holders_of(self, tensors: Iterable[Tensor]) -> list[Variable]:
+        """Return the variables that hold one of `tensors`, alone or in a tuple."""
+        if not (ids := set(map(id, tensors))):
+            return []
+        held = [(_item_variable(container, key), old) for container, key, old, _ in self._items]
+        held += [(Variable(holder, key), old) for _, key, old, _, holder in self._entries]
+        return [
+            variable
+            for variable, value in held
+            if variable is not None
+            and isinstance(value, Tensor | tuple)
+            and not ids.isdisjoint(map(id, _tensors_in(value)))
+        ]
+
+
+def _item_variable(container: Any, key: Any) -> Variable | None:
+    """Return an item as a variable, unless reading or assigning it may run the user's code."""
+    is_simple = type(container) in (dict, list) and type(key) in (str, int)
+    return Variable(container, key) if is_simple else None

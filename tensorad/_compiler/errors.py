@@ -15,6 +15,10 @@ class ToolchainError(RuntimeError):
     """Generated C could not be built or loaded."""
 
 
+class Unreplayable(Exception):
+    """A recorded call did something that a replay could not. It never reaches the user."""
+
+
 def users_frame() -> tuple[FrameType, int]:
     """Return the innermost frame that is not ours or NumPy's, and its `stacklevel`."""
     frame, level = sys._getframe(1), 1

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
 
 from tensorad._backend.cpu import CPU
-from tensorad._compiler.arguments import Arguments
+from tensorad._compiler.arguments import Arguments, in_graph
 from tensorad._compiler.check import checked_replay
 from tensorad._compiler.emit import has_native_form
+from tensorad._compiler.environment import is_owner
 from tensorad._compiler.errors import ToolchainError, warn
+from tensorad._compiler.families import Families, Family
+from tensorad._compiler.locks import Lock
 from tensorad._compiler.native import Listing, NativeExecutor
 from tensorad._compiler.passes import optimize
 from tensorad._compiler.placement import Destination, Program, place
@@ -20,11 +25,13 @@ from tensorad._compiler.plan import MISS, Plan, whole_tape
 from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
 from tensorad._compiler.schedule import schedule
-from tensorad._compiler.shortcut import Shortcut, make_shortcut
+from tensorad._compiler.shortcut import make_shortcut
 from tensorad._compiler.tape import Tape
+from tensorad._compiler.variable import Variable
 from tensorad._core.mode import Mode, current_mode
 
 _toolchain_faults: set[str] = set()  # those that this process has already warned of
+_PATIENCE = 10  # seconds to wait for another thread's recording, which may be waiting for us
 
 
 @dataclass
@@ -58,6 +65,23 @@ def _on_cpu(tape: Tape) -> bool:
     return all(node.backend is CPU for node in tape.nodes)
 
 
+def _build(backend: str, tape: Tape, destinations: list[Destination]) -> Executor:
+    """Optimise a tape and return the best executor that `backend` allows."""
+    tape = optimize(tape)
+    if backend == "native" and not _on_cpu(tape):
+        raise ValueError('compile: backend="native" serves only the CPU. Use backend="auto".')
+    if backend != "replay" and _on_cpu(tape):
+        try:
+            return NativeExecutor(_program(tape, destinations, native=True))
+        except ToolchainError as fault:
+            if backend == "native":
+                raise
+            if str(fault) not in _toolchain_faults:
+                _toolchain_faults.add(str(fault))
+                warn(f"compile: {fault}. Steps are replayed through NumPy, which is slower.")
+    return Executor(_program(tape, destinations, native=False))
+
+
 class Compiled:
     """A function that replays its recordings. `compile` makes one."""
 
@@ -67,12 +91,15 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.stats = CompileStats()
         self._function, self._options = function, (backend, check, max_recordings)
-        self._backend, self._check, self._attempts_left = self._options
-        self._plans: dict[Any, list[Plan]] = {}
-        self._refused: dict[Any, Any] = {}  # the objects whose ids are in each key
-        self._changed_state: set[Any] = set()
-        self._shortcuts: dict[Plan, Shortcut | None] = {}
-        self._shortcut: Shortcut | None = None  # that of the last plan used
+        self._backend, self._check, self._max_recordings = self._options
+        self._families = Families(max_recordings)
+        self._recording = Lock()
+        self._repeating: set[int] = set()  # the threads in a call whose recording was refused
+
+    @property
+    def _plans(self) -> dict[Any, list[Plan]]:
+        """The plans that are kept, by key."""
+        return {key: plans for family in self._families for key, plans in family.plans.items()}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, FunctionType)
@@ -80,7 +107,7 @@ class Compiled:
 
     def __getattr__(self, name: str) -> Any:
         """Give the attributes of a compiled module, such as `parameters` and `eval`."""
-        if name.startswith("_"):
+        if name.startswith("__") or name == "_function":
             raise AttributeError(name)
         return getattr(self._function, name)
 
@@ -89,8 +116,12 @@ class Compiled:
         object.__setattr__(self, name, value) if is_own else setattr(self._function, name, value)
 
     def __reduce__(self) -> Any:
-        """Pickle and copy the function and the options. The copy records afresh."""
-        return Compiled, (self._function, *self._options)
+        """Go by name where the decorator has taken the function's. Any copy records afresh."""
+        name = vars(self).get("__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self._function, *self._options))
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -99,77 +130,140 @@ class Compiled:
         mode = current_mode()
         if mode.readers or mode.in_transform:  # whatever encloses the call must see its ops
             return self._function(*args, **kwargs)
-        if (shortcut := self._shortcut) and not kwargs:
-            result = shortcut(mode, args)
+        recent = self._families.recent
+        for shortcut in recent:
+            result = shortcut(mode, args, kwargs)
             if result is not MISS:
                 self.stats.replays += 1
+                if shortcut is not recent[0]:
+                    self._families.prefer(shortcut)
                 return result
-        return self._dispatch(Arguments(args, kwargs, mode.grad), mode)
+        return self._dispatch(args, kwargs, mode)
 
-    def _dispatch(self, arguments: Arguments, mode: Mode) -> Any:
-        plans = self._plans.get(arguments.key, ())
-        for plan in () if arguments.needs_graph else plans:
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode
+    ) -> tuple[Family | None, Arguments]:
+        """Return a call's family, and its arguments with the variables that the family reads."""
+        arguments = Arguments(args, kwargs, mode.grad)
+        family = self._families.find(arguments.owners)
+        if family is not None and family.variables:
+            owners, arguments = (
+                arguments.owners,
+                Arguments(args, kwargs, mode.grad, family.variables),
+            )
+            arguments.owners = owners
+        return family, arguments
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode) -> Any:
+        recordings = self.stats.recordings
+        family, arguments = self._arguments(args, kwargs, mode)
+        if family is not None:
+            if (result := self._replay(family, arguments, mode)) is not MISS:
+                return result
+            if arguments.key in family.refused:
+                return self._eagerly(arguments)
+            if family.attempts_left <= 0:
+                self._fall_back(self._exhausted(family.plans.get(arguments.key)))
+                return self._function(*args, **kwargs)
+
+        lock = self._recording.current
+        if get_ident() in self._repeating or not lock.acquire(timeout=_PATIENCE):
+            return self._eagerly(arguments)
+        try:  # unless another thread has recorded in the meantime
+            rest = self._record(arguments) if self.stats.recordings == recordings else None
+        finally:
+            lock.release()
+        return self._dispatch(args, kwargs, mode) if rest is None else rest()
+
+    def _replay(self, family: Family, arguments: Arguments, mode: Mode) -> Any:
+        """Return the result of the first plan that applies, or MISS."""
+        shortcuts = family.shortcuts
+        for plan in family.plans.get(arguments.key, ()):
             result = (
                 checked_replay(plan, arguments, self._function) if self._check else plan(arguments)
             )
             if result is not MISS:
                 self.stats.replays += 1
-                if not self._check and plan not in self._shortcuts:
-                    self._shortcuts[plan] = make_shortcut(plan, arguments, mode)
-                self._shortcut = self._shortcuts.get(plan)
+                if not self._check and plan not in shortcuts:
+                    shortcuts[plan] = make_shortcut(plan, arguments, mode)
+                self._families.served(family, shortcuts.get(plan))
                 return result
-        if arguments.key in self._refused:
-            self.stats.eager_calls += 1
-        elif self._attempts_left > 0:
-            return self._record(arguments)
-        else:
-            changed = plans and plans[-1].environment.change()
-            cause = (
-                f"{changed} has changed; pass it as an argument"
-                if changed
-                else "this call fits none of them"
-            )
-            self._fall_back(
-                f"it has made max_recordings={self._options[2]} recordings, and {cause}"
-            )
+        return MISS
+
+    def _eagerly(self, arguments: Arguments) -> Any:
+        self.stats.eager_calls += 1
         return self._function(*arguments.args, **arguments.kwargs)
 
-    def _record(self, arguments: Arguments) -> Any:
-        recording = Recording(self._function, arguments)
-        recording.run(accept=self._file)
-        return recording.result
+    def _exhausted(self, plans: list[Plan] | None) -> str:
+        """Return the reason for a call that fits no plan, and may make none."""
+        cause = "this call fits none of them"
+        if plans and (changed := plans[-1].environment.change()):
+            cause = f"{plans[-1].environment.located(changed)} has changed; pass it as an argument"
+        return f"it has made max_recordings={self._max_recordings} recordings, and {cause}"
 
-    def _file(self, recording: Recording) -> None:
+    def _record(self, arguments: Arguments) -> Callable[[], Any] | None:
+        """Record the call if that is still called for, or return None to have it looked at again.
+
+        What is returned gives the result. It may run the function, so no lock must be held then.
+        """
+        family = self._families.admit(arguments.owners)
+        if family is None:
+            self._fall_back("it keeps being given new objects, and their recordings go unused")
+            return functools.partial(self._function, *arguments.args, **arguments.kwargs)
+        if family.variables is not arguments.variables or family.attempts_left <= 0:
+            return None
+        plans = family.plans.get(arguments.key)
+        if plans and self._follow(family, plans[-1].environment.rebound()):
+            return None
+        recording = Recording(self._function, arguments)
+        environment = recording.environment
+        computed = [t for t in environment.tensors.values() if t._view is None and in_graph(t)]
+        if self._follow(family, environment.holders_of(computed)):
+            return None
+        accept = functools.partial(self._file, family)
+        if recording.attempt(accept):
+            environment.settle()
+            return lambda: recording.result
+
+        def repeat() -> Any:
+            self._repeating.add(get_ident())  # or a function that calls itself would record anew
+            try:
+                recording.repeat(accept)
+            finally:
+                self._repeating.discard(get_ident())
+            return recording.result
+
+        return repeat
+
+    def _follow(self, family: Family, variables: list[Variable]) -> bool:
+        """Read these variables as arguments from now on. Return whether any is new."""
+        known = {variable.place: variable for variable in (*variables, *family.variables)}
+        if is_new := len(known) > len(family.variables):
+            self._families.restart(family, tuple(known.values()))
+        return is_new
+
+    def _file(self, family: Family, recording: Recording) -> None:
         """Keep a plan for the recording's key, or note that there is none to be had."""
         key = recording.arguments.key
-        if recording.effects is not None:
+        if (effects := recording.effects) is not None:
             plan = Plan(recording, self._executor(recording))
-            self._plans[key] = [*self._plans.get(key, ()), plan]
-            self._changed_state.discard(key)
+            for segment, _, _ in effects.graph.segments if effects.graph else ():
+                segment.build = functools.partial(_build, self._backend)
+            family.plans[key] = [*family.plans.get(key, ()), plan]
+            family.changed_state.discard(key)
             self.stats.recordings += 1
-        elif recording.changed_state and key not in self._changed_state:
-            self._changed_state.add(key)  # state that is set up on first use changes only once
+        elif recording.changed_state and self._follow(family, recording.environment.rebound()):
+            self.stats.eager_calls += 1
+        elif recording.changed_state and key not in family.changed_state:
+            family.changed_state.add(key)  # state that is set up on first use changes only once
             self.stats.eager_calls += 1
         else:
-            self._refused[key] = recording.arguments.objects()
+            family.refused[key] = [v for v in recording.arguments.objects() if not is_owner(v)]
             self._fall_back(str(recording.refusal))
-        self._attempts_left -= 1
+        family.attempts_left -= 1
 
     def _executor(self, recording: Recording) -> Executor:
-        tape, destinations = whole_tape(recording)
-        tape = optimize(tape)
-        if self._backend == "native" and not _on_cpu(tape):
-            raise ValueError('compile: backend="native" serves only the CPU. Use backend="auto".')
-        if self._backend != "replay" and _on_cpu(tape):
-            try:
-                return NativeExecutor(_program(tape, destinations, native=True))
-            except ToolchainError as fault:
-                if self._backend == "native":
-                    raise
-                if str(fault) not in _toolchain_faults:
-                    _toolchain_faults.add(str(fault))
-                    warn(f"compile: {fault}. Steps are replayed through NumPy, which is slower.")
-        return Executor(_program(tape, destinations, native=False))
+        return _build(self._backend, *whole_tape(recording))
 
     def _fall_back(self, reason: str) -> None:
         """Count an eager call, and warn if it is the first."""
@@ -185,7 +279,7 @@ class Compiled:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Tape, list[Destination]]:
         """Return the optimised tape of a call whose effects on tensors are undone."""
-        recording = Recording(self._function, Arguments(args, kwargs, current_mode().grad))
+        recording = Recording(self._function, self._arguments(args, kwargs, current_mode())[1])
         recording.rehearse()
         if recording.effects is None:
             raise RuntimeError(f"compile: the function has no tape, because {recording.refusal}.")
@@ -202,3 +296,15 @@ class Compiled:
         if not _on_cpu(tape):
             raise NotImplementedError("source: a step on CUDA replays CuPy calls, and has none.")
         return Listing(_program(tape, destinations, native=True)).kernels()
+
+
+class CompiledModule(Compiled):
+    """A compiled module. It passes for the module, so a parent finds its parameters and state."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._function.__class__
+
+    def __getitem__(self, key: Any) -> Any:
+        module: Any = self._function
+        return module[key]

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _TESTS = ("isinstance", "type", "hasattr")
+_ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 
 
 class Names(NamedTuple):
@@ -18,6 +19,10 @@ class Names(NamedTuple):
     imports: set[str]
     tested: set[str]
     """Those in the arguments of `isinstance` and `hasattr`, beside `type(x)`, or in a pattern."""
+    assigned: set[str]
+    """The variables, attributes and items that it assigns."""
+    lines: dict[str, int]
+    """For each name, the line that assigns it, or else the first that mentions it."""
 
 
 def _words(instructions: list[dis.Instruction]) -> set[str]:
@@ -28,10 +33,21 @@ def _words(instructions: list[dis.Instruction]) -> set[str]:
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """Return the names in `code`. The caller must not change the sets."""
-    found, instructions = Names(set(), set(), set(), set()), list(dis.get_instructions(code))
+    found, instructions = (
+        Names(set(), set(), set(), set(), set(), {}),
+        [*dis.get_instructions(code)],
+    )
     for at, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
-        if kind == "MATCH_CLASS":
+        line = instruction.positions and instruction.positions.lineno
+        if line and (instruction.opcode in dis.hasname or kind.endswith(("_DEREF", "_FAST"))):
+            found.lines.setdefault(name, line)
+            if kind in _ASSIGNMENTS:
+                found.assigned.add(name)
+                found.lines[name] = line
+        if kind == "STORE_SUBSCR":
+            found.assigned.update(_words(instructions[at - 1 : at]))
+        elif kind == "MATCH_CLASS":
             found.tested.update(_words(instructions[max(at - 4, 0) : at]))
         elif kind == "IMPORT_NAME":
             found.imports.add(name)
@@ -45,8 +61,10 @@ def names_in(code: CodeType) -> Names:
                 found.tested.update(_words(rest[: min(ends, default=len(rest))]))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            for names, nested in zip(found, names_in(constant)):
+            *sets, lines = names_in(constant)
+            for names, nested in zip(found[:-1], sets):
                 names.update(nested)
+            found.lines.update(lines | found.lines)
         for text in constant if isinstance(constant, tuple) else [constant]:
             if isinstance(text, str) and text.isidentifier():  # for getattr, match and the like
                 found.attributes.add(text)

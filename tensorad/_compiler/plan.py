@@ -14,19 +14,20 @@ from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.arguments import (
     Arguments,
-    is_handle,
     stand_in,
     write_back,
     writes_are_shared,
 )
+from tensorad._compiler.effects import Effects, Handle
+from tensorad._compiler.locks import holding, locks_of
 from tensorad._compiler.placement import Destination
-from tensorad._compiler.recording import Effects, Handle, Recording
+from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
 from tensorad._compiler.tape import Tape
 from tensorad._core.handle import WEAK, View
-from tensorad._core.node import LEAF, can_differentiate
+from tensorad._core.node import LEAF, SPENT, Node, can_differentiate
 from tensorad._core.tensor import Tensor, wrap
-from tensorad._core.tree import unflatten
+from tensorad._core.tree import Structure, unflatten
 from tensorad._ops.views import attach
 
 MISS: Any = object()
@@ -52,6 +53,8 @@ class Made(NamedTuple):
     kind: int
     owner: Tensor | None
     """The captured tensor whose gradient it replaces, unread, if it does nothing else."""
+    node: Node | None
+    """Its node, if that is a spent one, which all calls can share."""
 
 
 def _made(effects: Effects) -> list[Made]:
@@ -62,10 +65,14 @@ def _made(effects: Effects) -> list[Made]:
         for owner, handle in effects.grads_set
         if handle and handle.view is None and uses[handle.slot] == 1 and owner not in read
     }
-    return [
-        Made(node.shape, node.dtype, node.backend, kind, owners.get(slot))
-        for slot, (node, kind) in enumerate(effects.made, len(effects.inputs))
-    ]
+    for slot in [*effects.leaves, *dict(effects.graph.results if effects.graph else ())]:
+        owners.pop(slot, None)
+    made = []
+    for slot, (node, kind) in enumerate(effects.made, len(effects.inputs)):
+        spec = node.shape, node.dtype, node.backend
+        spent = Node(SPENT, (), {}, *spec) if slot in effects.spent else None
+        made.append(Made(*spec, kind, None if spent else owners.get(slot), spent))
+    return made
 
 
 def whole_tape(recording: Recording) -> tuple[Tape, list[Destination]]:
@@ -104,29 +111,38 @@ class Plan:
     def __init__(self, recording: Recording, executor: Executor) -> None:
         effects, inputs = recording.effects, recording.arguments.inputs
         assert effects is not None
-        self.effects, self.environment, self.executor = effects, recording.environment, executor
+        self.effects, self.environment = effects.without_tape(), recording.environment
+        self.executor = executor
         self.made = _made(effects)
         self.watched = list(self.environment.tensors.values())
         """Every tensor that the function can reach, whether or not it reads the value."""
         self.versions: list[int] = []
-        """The versions of those when `_check_captured` last passed."""
+        """The versions of those when `check_captured` last passed."""
         captured = dict(zip(effects.captured_slots, effects.captured))
         self.state = [captured[slot] for slot in effects.written if slot in captured]
         """The captured tensors that the function writes."""
         self.state_ids = set(map(id, self.state))
+        self.locks = locks_of(
+            self.state + [captured[slot] for slot, _ in effects.grads_set if slot in captured]
+        )
+        self.written = {slot for slot in effects.written if slot not in captured}
+        """The slots of the arguments and the found gradients that the function writes."""
+        self.stood_in = {handle.slot for handle in effects.handles() if handle.view}
+        """The slots for which a replay needs a tensor, and not just an array."""
 
         self._home = recording.home
         self._signatures = list(map(_signature, self.watched))
         self._pinned = self._also_captured(inputs)
-        self._written = {slot for slot in effects.written if slot not in captured}
-        self._need_stand_in = self._written | {h.slot for h in effects.handles() if h.view}
+        for slot in self.written:  # a plan on the CPU writes straight into a caller's array
+            if slot >= len(inputs) or type(inputs[slot]) is not np.ndarray or self._home is not CPU:
+                self.stood_in.add(slot)
 
     def _also_captured(self, inputs: list[Any]) -> list[tuple[int, int]]:
         """Return the arguments that the function can also reach by name."""
         captured = self.environment.tensors
         return [(at, id(value)) for at, value in enumerate(inputs) if id(value) in captured]
 
-    def _check_captured(self) -> bool:
+    def check_captured(self) -> bool:
         """Check the captured tensors if one has changed, and put their arrays in C order."""
         versions = [tensor._version for tensor in self.watched]
         if versions != self.versions:
@@ -135,8 +151,8 @@ class Plan:
             for tensor in self.effects.captured:
                 if id(tensor) in self.state_ids:
                     tensor._own()
-                else:
-                    tensor._array = tensor._backend.contiguous(tensor._array)
+                elif (ordered := tensor._backend.contiguous(array := tensor._array)) is not array:
+                    tensor._array = ordered  # only then, as another thread may be writing it
             self.versions[:] = versions
         return True
 
@@ -159,24 +175,33 @@ class Plan:
     def _array(self, slots: list[Any], slot: int) -> Array:
         """Return the array of an argument, a captured tensor or a found gradient."""
         value = slots[slot]
-        if slot in self._need_stand_in:
+        if slot in self.stood_in:
             value = slots[slot] = stand_in(value, self._home)
-            if slot in self._written:
+            if slot in self.written:
                 value._own()
         if isinstance(value, Tensor):
             return value._backend.contiguous(value._value())
         array = np.asarray(value)
         return CPU.contiguous(array) if self._home is CPU else self._home.from_host(array)
 
+    def _applies(self, inputs: list[Any]) -> bool:
+        """Whether the guards on Python state, on captured tensors and on aliasing hold."""
+        return (
+            self.environment.change() is None
+            and self.check_captured()
+            and self._also_captured(inputs) == self._pinned
+            and not writes_are_shared(inputs, self.written, self.state_ids, self.environment)
+        )
+
     def __call__(self, arguments: Arguments) -> Any:
         """Do what the function would do and return its result, or return MISS."""
-        inputs, effects = arguments.inputs, self.effects
+        return holding(self.locks, self._replay, arguments.inputs)
+
+    def _replay(self, inputs: list[Any]) -> Any:
+        effects = self.effects
         slots = inputs + effects.captured
         if (
-            self.environment.change() is not None
-            or not self._check_captured()
-            or self._also_captured(inputs) != self._pinned
-            or writes_are_shared(inputs, self._written, self.state_ids, self.environment)
+            not self._applies(inputs)
             or (found := self._found_grads(slots) if effects.grads_found else []) is None
         ):
             return MISS
@@ -185,23 +210,36 @@ class Plan:
             tensor._own()
         slots += found
         arrays = [self._array(slots, slot) for slot in range(len(slots))]
-        for shape, dtype, backend, kind, owner in self.made:
+        for shape, dtype, backend, kind, owner, node in self.made:
             if owner is not None and _has_spare_grad(owner):
                 slots.append(owner._grad)
             else:
                 slots.append(wrap(backend.empty(shape, dtype), backend, kind))
-                slots[-1]._version = 0 if owner is None else UNTOUCHED
+                slots[-1]._version, slots[-1]._node = 0 if owner is None else UNTOUCHED, node
             arrays.append(slots[-1]._array)
         if not self.executor.run(arrays):
             return MISS
+        try:
+            return self._hand_over(inputs, slots, arrays)
+        except KeyboardInterrupt:  # the state has moved on, so all else must too
+            self._hand_over(inputs, slots, arrays)
+            raise
 
+    def _hand_over(self, inputs: list[Any], slots: list[Any], arrays: list[Array]) -> Any:
+        """Leave what the executor has computed where the function would. It can be repeated."""
+        effects = self.effects
         for slot, value in enumerate(inputs):
-            if slot in self._written and not is_handle(value):
+            if slot in self.written and slots[slot] is not value:
                 write_back(value, slots[slot])
+        for slot in effects.leaves:
+            slots[slot]._make_leaf()
+        if effects.graph is not None:
+            effects.graph.attach(slots, arrays)
         for slot, handle in effects.grads_set:
             slots[slot]._grad = handle and _tensor(handle, slots)
-        results = [_result(leaf, slots, inputs) for leaf in effects.results]
-        return unflatten(effects.structure, results)
+        for variable, leaves, structure in effects.assigned:
+            variable.set(_tree(leaves, structure, slots, inputs))
+        return _tree(effects.results, effects.structure, slots, inputs)
 
 
 def _tensor(handle: Handle, slots: list[Any]) -> Tensor:
@@ -209,10 +247,14 @@ def _tensor(handle: Handle, slots: list[Any]) -> Tensor:
     return root if handle.view is None else attach(View(root, *handle.view))
 
 
-def _result(leaf: Any, slots: list[Any], inputs: list[Any]) -> Any:
+def _leaf(leaf: Any, slots: list[Any], inputs: list[Any]) -> Any:
     if type(leaf) is not Handle:
         return leaf
     if leaf.view is None and leaf.slot < len(inputs):
         return inputs[leaf.slot]
     tensor = _tensor(leaf, slots)
     return tensor.item() if tensor._kind == WEAK else tensor
+
+
+def _tree(leaves: list[Any], structure: Structure, slots: list[Any], inputs: list[Any]) -> Any:
+    return unflatten(structure, [_leaf(leaf, slots, inputs) for leaf in leaves])

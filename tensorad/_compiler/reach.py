@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial, partialmethod
@@ -37,6 +37,7 @@ from tensorad._backend.device import Device
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.names import names_in
+from tensorad._compiler.variable import Variable
 from tensorad._core.op import Op
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
@@ -127,8 +128,8 @@ class _Namespace(NamedTuple):
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.found = Environment()
+    def __init__(self, variables: Iterable[Variable]) -> None:
+        self.found = Environment(variables)
         self._attributes = {"__wrapped__"}
         self._pending: list[tuple[str, Any]] = []
         self._seen: dict[Any, Any] = {}
@@ -180,7 +181,8 @@ class _Walk:
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
             module = ".".join(str(getattr(value, "__module__", "")).split(".")[:2])
             if f"{module}.{name}" in _ENTROPY:
-                self._give_up(f"it can make a random generator with {label}; use ta.random")
+                where = self.found.located(label)
+                self._give_up(f"it can make a random generator with {where}; use ta.random")
         if isinstance(value, Tensor):
             self.found.tensors[id(value)] = value
             if value._view is not None:
@@ -219,9 +221,9 @@ class _Walk:
         return self._namespaces[-1]
 
     def _container(self, label: str, value: Any) -> None:
+        items = [] if isinstance(value, list | deque) else list(value)
         if not isinstance(value, tuple | frozenset):
-            self.found.watch_items(label, value)
-        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+            items += [item for _, item in self.found.watch_items(label, value)]
         self._pending += [(f"an item of {label}", item) for item in items]
         if not _is_trusted(type(value).__module__):
             self._instance(label, value)
@@ -245,6 +247,10 @@ class _Walk:
         names = names_in(code)
         self._attributes |= names.attributes
         found.tested |= names.tested
+        found.assigned |= names.assigned
+        for name, line in names.lines.items():
+            if name in names.assigned or name not in found.lines:
+                found.lines[name] = f"{code.co_filename}:{line}"
         found.names |= names.globals | names.attributes
         if not _ANY_GLOBAL.isdisjoint(names.globals):
             self._give_up(f"{label} uses globals(), eval() or exec(), which guards cannot follow")
@@ -291,15 +297,15 @@ class _Walk:
         ]
         for name in slots:
             self._pending.append((f"{label}.{name}", self.found.watch_entry(label, value, name)))
-        members = getattr(value, "__dict__", None)
+        members, where = getattr(value, "__dict__", None), self.found.located(label)
         if _package(kind.__module__) in _CONCURRENT and members is not None:
-            self._give_up(f"it can reach {label}, a {kind.__name__} that other threads may change")
+            self._give_up(f"it can reach {where}, a {kind.__name__} that other threads may change")
         elif isinstance(value, Iterator) and _is_trusted(kind.__module__):
-            self._give_up(f"it can reach the iterator {label}, whose position guards cannot see")
+            self._give_up(f"it can reach the iterator {where}, whose position guards cannot see")
         elif isinstance(value, ContextVar | threading.local) or (
             members is None and not slots and _is_opaque(value)
         ):
-            self._give_up(f"it can reach {label}, a {kind.__name__} that guards cannot see into")
+            self._give_up(f"it can reach {where}, a {kind.__name__} that guards cannot see into")
         elif members is None:
             return
         elif "__wrapped__" in members and _is_trusted(kind.__module__):  # a cache, or ta.compile
@@ -309,8 +315,8 @@ class _Walk:
             value, SimpleNamespace | argparse.Namespace
         ):
             # Its methods are not searched, so any attribute may be read.
-            self.found.watch_items(label, members)
-            self._pending += [(f"{label}.{name}", member) for name, member in members.items()]
+            watched = self.found.watch_items(label, members)
+            self._pending += [(f"{label}.{name}", member) for name, member in watched]
         else:
             names = [name for name in members if name in used]
             if _is_ours(kind):  # a module's own methods go through its children and its state
@@ -332,12 +338,15 @@ def _is_opaque(value: Any) -> bool:
     return not (is_value or is_empty or is_tool or isinstance(value, tuple | list | dict | set))
 
 
-def environment_of(function: Any, others: list[Any]) -> Environment:
+def environment_of(
+    function: Any, others: list[Any], variables: Iterable[Variable] = ()
+) -> Environment:
     """Return guards on all the state that `function` can reach, also from the objects `others`."""
-    walk = _Walk()
+    walk = _Walk(variables)
     roots = [("an argument", other) for other in others] + [("ta.random", t) for t in LIBRARY_STATE]
     walk.run([*roots, (getattr(function, "__name__", type(function).__name__), function)])
     walk.found.watch_generator("np.random", np.random.mtrand._rand)
     walk.found.watch_generator("random", random.random.__self__)  # type: ignore[attr-defined]
-    walk.found.held += others
+    for other in others:
+        walk.found.watch_identity(other)
     return walk.found

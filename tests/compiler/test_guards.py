@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import logging
 import math
 import random
+import sys
 import time
 import types
 import warnings
@@ -286,8 +288,8 @@ def stateful_module():
         total = 0
 
         def forward(self, x):
-            self.total = self.total + x
-            return self.total
+            self.total += 1
+            return x * self.total
 
     return Running()
 
@@ -298,12 +300,12 @@ UNREPLAYABLE = {
     "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
     "text": (lambda: lambda x: f"{x:.1f}", "returns text"),
     "object": (lambda: lambda x: {1, 2}, "returns a set"),
-    "generator": (numpy_generator, "random generator rng"),
+    "generator": (numpy_generator, r"random generator rng at .*test_guards.py:\d+"),
     "np.random": (lambda: lambda x: x * np.random.rand(), "np.random"),  # noqa: NPY002
     "random": (lambda: lambda x: x * random.random(), "random generator"),
     "counter": (counter, "changes Python state: calls"),
-    "module": (stateful_module, "changes Python state"),
-    "iterator": (iterator, "iterator numbers"),
+    "module": (stateful_module, r"changes Python state: .*total at .*test_guards.py:\d+"),
+    "iterator": (iterator, r"iterator numbers at .*test_guards.py:\d+"),
 }
 
 
@@ -351,6 +353,53 @@ def test_printing_happens_only_while_recording(capsys):
     assert capsys.readouterr().out == "1\n"
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [lambda y, log: y.sum().item(), lambda y, log: log.append(y), lambda y, log: y.tobytes()],
+    ids=["a read", "changed state", "no stand-in will do"],
+)
+@pytest.mark.filterwarnings("ignore::tensorad.CompileWarning")
+def test_a_refused_recording_prints_once(ending, capsys):
+    log, stream = [], sys.stdout
+
+    @compile
+    def f(x):
+        print("before", len(x), sep="\n")
+        ending(x * 2, log)
+        print("after")
+
+    for _ in range(3):
+        f(np.ones(2))
+    assert capsys.readouterr().out == "before\n2\nafter\n" * 3
+    assert sys.stdout is stream
+    assert all(type(kept) is np.ndarray for kept in log)
+
+
+def test_a_step_that_reads_its_loss_is_not_run_twice(caplog):
+    w, logger = ta.tensor(2.0, requires_grad=True), logging.getLogger(__name__)
+
+    @compile
+    def step(batch):
+        loss = (w * batch["x"]).sum()
+        loss.backward()
+        logger.warning("%s", loss.item())
+        return loss
+
+    with pytest.warns(ta.CompileWarning, match="item"):
+        step({"x": np.ones(3)})
+    assert (caplog.messages, w.grad.item()) == (["6.0"], 3)
+
+
+def test_a_recursive_function_that_is_refused_records_once():
+    @compile
+    def f(x, depth):
+        return x.item() * x if depth == 0 else f(x + 1, depth - 1)
+
+    with pytest.warns(ta.CompileWarning, match="item") as caught:
+        assert f(np.ones(1), 20).tolist() == [21 * 21]
+    assert (len(caught), len(f.stats.reasons)) == (1, 1)
+
+
 def test_under_a_transform_a_compiled_function_runs_inline():
     cube = compile(lambda x: x**3)
     assert [cube(ta.tensor(2.0)).item() for _ in range(2)] == [8, 8]
@@ -359,15 +408,6 @@ def test_under_a_transform_a_compiled_function_runs_inline():
     second = compile(ta.grad(ta.grad(cube)))
     assert [second(x).item() for x in (2.0, 5.0)] == [12, 30]
     assert counts(second) == (1, 1, 0)
-
-
-def test_a_graph_begun_outside_is_extended_eagerly():
-    w = ta.tensor(3.0, requires_grad=True)
-    f = compile(lambda x: x * x)
-    with pytest.warns(ta.CompileWarning, match="derivative graph"):
-        for _ in range(2):
-            f(w * 2).backward()
-    assert w.grad.item() == 2 * 24
 
 
 def test_check_finds_what_guards_cannot_see():

@@ -230,20 +230,6 @@ def test_a_rate_set_inside_the_step_is_replayed(backend):
     assert counts(scheduled) == (1, 4, 0)
 
 
-def test_a_compiled_model_replays_under_no_grad_and_trains_eagerly(backend):
-    model, (x, y) = trainer()[0], batches(1)[0]
-    compiled = ta.compile(model, backend=backend)
-    with ta.no_grad():
-        assert_all_close([compiled(x).numpy() for _ in range(2)], [model(x).numpy()] * 2)
-    assert counts(compiled) == (1, 1, 0)
-    F.cross_entropy(model(x), y).backward()
-    once = model[0].weight.grad.numpy()
-    with pytest.warns(ta.CompileWarning, match="still needs a gradient"):
-        for _ in range(2):
-            F.cross_entropy(compiled(x), y).backward()
-    assert_all_close([model[0].weight.grad.numpy()], [3 * once])
-
-
 def test_a_copy_of_a_compiled_model_is_independent():
     model, x = trainer()[0], batches(1)[0][0]
     compiled = ta.compile(model, backend="replay")
