@@ -10,24 +10,31 @@ from typing import Any
 
 
 class Echo:
-    """Stands for `sys.stdout`: counts the lines that one thread prints, or drops as many."""
+    """Stands for `sys.stdout`: measures what one thread prints, or drops as much as `first` saw.
 
-    def __init__(self, lines_to_drop: int = 0) -> None:
-        self.lines = 0
-        self._to_drop, self._stream = lines_to_drop, sys.stdout
+    It goes by lines, since a tensor that stands in for an array prints at another length.
+    """
+
+    def __init__(self, first: Echo | None = None) -> None:
+        self.lines = self.column = 0
+        self._skipped = (0, 0) if first is None else (first.lines, first.column)
+        self._stream = sys.stdout
         self._thread: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        rest = text
-        if get_ident() == self._thread:
-            while self._to_drop and rest:
-                _, newline, rest = rest.partition("\n")
-                self._to_drop -= len(newline)
-            self.lines += rest.count("\n")
-        self._stream.write(rest)
+        if get_ident() != self._thread:
+            return self._stream.write(text)
+        lines, column = self._skipped
+        for part in text.splitlines(keepends=True):
+            ends = part.endswith("\n")
+            if self.lines > lines:
+                self._stream.write(part)
+            elif self.lines == lines:
+                self._stream.write(part[max(column - self.column, 0) :] or "\n" * ends)
+            self.lines, self.column = self.lines + ends, 0 if ends else self.column + len(part)
         return len(text)
 
     @contextmanager

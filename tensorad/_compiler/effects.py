@@ -12,7 +12,7 @@ from tensorad._compiler.lineage import Graph, Lineage, is_entry
 from tensorad._compiler.recorder import Recorder
 from tensorad._compiler.variable import Variable
 from tensorad._core.handle import COMPUTED, View
-from tensorad._core.node import LEAF, Node
+from tensorad._core.node import LEAF, SPENT, Node
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import Structure, flatten
 from tensorad._ops.views import root_of
@@ -184,3 +184,6 @@ class Survey:
                 return stored[node]
 
             effects.graph = lineage.graph(results, store)
+        for tensor in [*self._made.values(), *[found.tensor for found in moved]]:
+            if tensor._node in lineage.spent:  # as after a replay, so that the next key is the same
+                tensor._node = Node(SPENT, (), {}, tensor.shape, tensor.dtype, tensor._backend)

@@ -15,8 +15,8 @@ class ToolchainError(RuntimeError):
     """Generated C could not be built or loaded."""
 
 
-class Unreplayable(Exception):
-    """A recorded call did something that a replay could not. It never reaches the user."""
+class Unreplayable(BaseException):
+    """A recorded call did something that a replay could not. No user's code should catch it."""
 
 
 def users_frame() -> tuple[FrameType, int]:

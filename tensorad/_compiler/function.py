@@ -29,6 +29,8 @@ from tensorad._compiler.shortcut import make_shortcut
 from tensorad._compiler.tape import Tape
 from tensorad._compiler.variable import Variable
 from tensorad._core.mode import Mode, current_mode
+from tensorad._core.node import can_differentiate
+from tensorad._core.tensor import Tensor
 
 _toolchain_faults: set[str] = set()  # those that this process has already warned of
 _PATIENCE = 10  # seconds to wait for another thread's recording, which may be waiting for us
@@ -63,6 +65,11 @@ def _program(tape: Tape, destinations: list[Destination], native: bool) -> Progr
 
 def _on_cpu(tape: Tape) -> bool:
     return all(node.backend is CPU for node in tape.nodes)
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    """Whether a tensor is part of a live derivative graph, which only an argument may be."""
+    return tensor._view is None and in_graph(tensor) and can_differentiate(tensor._node)
 
 
 def _build(backend: str, tape: Tape, destinations: list[Destination]) -> Executor:
@@ -217,7 +224,7 @@ class Compiled:
             return None
         recording = Recording(self._function, arguments)
         environment = recording.environment
-        computed = [t for t in environment.tensors.values() if t._view is None and in_graph(t)]
+        computed = [t for t in environment.tensors.values() if _is_computed(t)]
         if self._follow(family, environment.holders_of(computed)):
             return None
         accept = functools.partial(self._file, family)

@@ -28,7 +28,7 @@ from tensorad._core.handle import WEAK, View
 from tensorad._core.node import LEAF, SPENT, Node, can_differentiate
 from tensorad._core.tensor import Tensor, wrap
 from tensorad._core.tree import Structure, unflatten
-from tensorad._ops.views import attach
+from tensorad._ops.views import attach, root_of
 
 MISS: Any = object()
 """What a plan returns when it does not apply. Nothing has changed then."""
@@ -158,7 +158,8 @@ class Plan:
 
     def _found_grads(self, slots: list[Any]) -> list[Tensor] | None:
         """Return the gradients that the function reads, or None if they are not as recorded."""
-        grads, taken = [], {*map(id, slots), *self.environment.tensors}
+        roots = [root_of(value) for value in slots if isinstance(value, Tensor)]
+        grads, taken = [], {*map(id, roots), *self.environment.tensors}
         for slot, was_there in self.effects.grads_found:
             grad = slots[slot]._grad if isinstance(slots[slot], Tensor) else None
             if (grad is not None) != was_there:

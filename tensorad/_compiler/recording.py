@@ -135,8 +135,8 @@ class Recording:
     def repeat(self, accept: Callable[[Recording], None]) -> None:
         """Make the call that `attempt` could not, with the real arguments, and `accept` it."""
         args, kwargs = self.arguments.args, self.arguments.kwargs
-        if self._echo.lines:
-            with Echo(self._echo.lines).installed():
+        if self._echo.lines or self._echo.column:
+            with Echo(self._echo).installed():
                 self.result = self._function(*args, **kwargs)
         else:
             self.result = self._function(*args, **kwargs)

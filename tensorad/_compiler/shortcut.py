@@ -37,13 +37,12 @@ _MOST_PAIRED = 4  # so many objects are told apart faster in pairs than by a set
 
 
 def _is_simple(plan: Plan, arguments: Arguments) -> bool:
-    """Whether the call is on the CPU, reads no gradient, and needs no stand-in."""
+    """Whether the call is on the CPU, and needs no stand-in."""
     effects, inputs = plan.effects, arguments.inputs
-    handled = {slot for slot, _ in effects.grads_set} | plan.stood_in
+    handled = {slot for slot, _ in effects.grads_set + effects.grads_found} | plan.stood_in
     terms = len(plan.environment) + len(plan.watched) + len(arguments.leaves) + len(plan.made)
     return (
         terms + len(effects.results) <= _MOST_TERMS
-        and not effects.grads_found
         and all(is_handle(inputs[slot]) for slot in handled if slot < len(inputs))
         and not any(hasattr(value, "__dict__") for value in inputs)
         and all(node.backend is CPU for node in effects.inputs)
@@ -53,6 +52,10 @@ def _is_simple(plan: Plan, arguments: Arguments) -> bool:
 
 def _overlap(written: list[np.ndarray], arrays: list[np.ndarray]) -> bool:
     return any(a is not b and np.may_share_memory(a, b) for a in written for b in arrays)
+
+
+def _ids(names: list[str]) -> str:
+    return f"{{{', '.join(f'id({name})' for name in names)}}}"
 
 
 class _Writer:
@@ -86,6 +89,7 @@ class _Writer:
             *plan.environment.conditions(name),
         )
         self._check_captured()
+        self._check_grads()
         lines = ["try:", *[f"    {check}" for check in self._checks]]
         lines += ["except Exception: return MISS", *self._before()]
         lines.append(f"if not {name(plan.executor.run)}([{', '.join(self._arrays)}]): return MISS")
@@ -185,12 +189,12 @@ class _Writer:
         """Require that no two inputs are one, and that no write to one could reach another."""
         plan, name = self._plan, self._name
         inputs = dict(zip(self._tensors, self._arguments.inputs))
-        written = [self._tensors[slot] for slot in sorted(plan.written)]
+        written = [self._tensors[slot] for slot in sorted(plan.written) if slot < len(inputs)]
         arrays = [leaf for leaf, value in inputs.items() if type(value) is np.ndarray]
         tensors = {leaf: value for leaf, value in inputs.items() if isinstance(value, Tensor)}
         for alike in (arrays, list(tensors)):
             if len(alike) > _MOST_PAIRED:
-                self._require(f"len({{{', '.join(f'id({a})' for a in alike)}}}) == {len(alike)}")
+                self._require(f"len({_ids(alike)}) == {len(alike)}")
             else:
                 self._require(*[f"{a} is not {b}" for a, b in combinations(alike, 2)])
         views = [leaf for leaf, value in tensors.items() if value._view is not None]
@@ -213,6 +217,32 @@ class _Writer:
         self._require(*[f"count({name(t)}._array) == {HELD_ONCE}" for t in plan.state])
         self._tensors += map(name, plan.effects.captured)
         self._arrays += [f"{tensor}._array" for tensor in self._tensors[len(self._arrays) :]]
+
+    def _check_grads(self) -> None:
+        """Require the gradients that the function reads to be there, or not, as they were."""
+        plan, name, grads = self._plan, self._name, []
+        for slot, was_there in plan.effects.grads_found:
+            if not was_there:
+                self._require(f"{self._tensors[slot]}._grad is None")
+                continue
+            grad, like = f"d{slot}", plan.effects.inputs[slot]
+            self._checks.append(f"{grad} = {self._tensors[slot]}._grad")
+            self._require(
+                f"{grad}._node is None and {grad}._view is None and {grad}._backend is CPU",
+                f"{grad}._array.shape == {name(like.shape)} and {grad}._array.flags.carray",
+                f"{grad}._array.dtype == {name(like.dtype)}",
+                f"id({grad}) not in {name(plan.environment.tensors)}",
+            )
+            grads.append(grad)
+        if grads:
+            roots = [
+                leaf if value._view is None else f"{leaf}._view.root"
+                for leaf, value in zip(self._tensors, self._arguments.inputs)
+                if isinstance(value, Tensor)
+            ]
+            self._require(f"len({_ids(grads)}.difference({_ids(roots)})) == {len(grads)}")
+        self._tensors += grads
+        self._arrays += [f"{grad}._array" for grad in grads]
 
     def _before(self) -> Iterator[str]:
         """Yield the lines that provide the buffers to be written."""

@@ -364,13 +364,13 @@ def test_a_refused_recording_prints_once(ending, capsys):
 
     @compile
     def f(x):
-        print("before", len(x), sep="\n")
+        print("before", len(x), sep="\n", end="..")
         ending(x * 2, log)
         print("after")
 
     for _ in range(3):
         f(np.ones(2))
-    assert capsys.readouterr().out == "before\n2\nafter\n" * 3
+    assert capsys.readouterr().out == "before\n2..after\n" * 3
     assert sys.stdout is stream
     assert all(type(kept) is np.ndarray for kept in log)
 

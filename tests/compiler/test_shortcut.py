@@ -162,3 +162,33 @@ def test_a_read_only_array_is_read_but_not_written(monkeypatch):
     monkeypatch.delattr(Compiled, "_dispatch")
     f(frozen, target := np.ones(4))
     assert target.tolist() == [3] * 4
+
+
+def test_steps_that_read_gradients_are_served(backend, monkeypatch):
+    w = ta.tensor([1.0, 2.0], requires_grad=True)
+    accumulate = ta.compile(lambda k: (w * k).sum().backward(), backend=backend)
+    for _ in range(2):
+        w.grad = None
+        accumulate(1.0), accumulate(1.0)
+    monkeypatch.delattr(Compiled, "_dispatch")
+    w.grad = None
+    accumulate(1.0)
+    earlier = w.grad.detach()
+    accumulate(2.0), accumulate(4.0)
+    assert (w.grad.tolist(), earlier.tolist()) == ([7, 7], [1, 1])
+
+
+@pytest.mark.parametrize("sharing", ["two parameters", "an argument", "a view"])
+def test_a_shared_gradient_is_noticed(sharing):
+    def run(wrap):
+        a, b = (ta.ones(2).requires_grad_() for _ in range(2))
+        f = wrap(lambda x: ((a + 2 * b).sum().backward(), x * 1)[1])
+        for _ in range(4):
+            f(x := ta.ones(2)[:] if sharing == "a view" else ta.ones(2))
+        if sharing == "two parameters":
+            b.grad = a.grad
+        else:
+            x = a.grad[:] if sharing == "a view" else a.grad
+        return f(x).tolist(), a.grad.tolist(), b.grad.tolist()
+
+    assert run(ta.compile(backend="replay")) == run(lambda f: f)

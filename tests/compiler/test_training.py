@@ -258,3 +258,21 @@ def test_threads_share_a_plan_but_no_arena(backend):
     for thread in threads:
         thread.join()
     assert wrong == [False] * 300
+
+
+@pytest.mark.parametrize("passed", [False, True], ids=["captured", "passed"])
+def test_a_running_sum_of_spent_losses_replays(passed):
+    def train(wrap):
+        (_, _, inner), captured, other = trainer(), ta.zeros(1), ta.zeros(1)
+
+        @wrap
+        def step(x, y, total):
+            (captured if total is None else total)[...] += inner(x, y)
+
+        for x, y in batches(4) + batches(4, rows=3):
+            step(x, y, other if passed else None)
+        return [captured.numpy(), other.numpy()], step
+
+    ours, step = train(ta.compile(backend="replay"))
+    assert_all_close(ours, train(lambda f: f)[0])
+    assert step.stats.replays >= 5
