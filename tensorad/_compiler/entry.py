@@ -27,7 +27,8 @@ def compile(
     check : bool
         Whether to compare every replay with an eager call, and raise if they differ.
     max_recordings : int
-        How many recordings to make. After that, a call that fits none of them runs eagerly.
+        How many recordings to make, for each instance if `f` is a method. After that, a call that
+        fits none of them runs eagerly.
 
     Returns
     -------
