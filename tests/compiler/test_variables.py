@@ -191,7 +191,7 @@ def test_a_miss_or_an_error_assigns_nothing(backend):
     with pytest.raises(IndexError):
         f(ta.tensor([3]))
     assert (held.total is before, before.item(), f.stats.replays) == (True, 6, 2)
-    f.tape(ta.tensor([1]))
+    f.source(ta.tensor([1]))
     assert held.total is before
 
 
