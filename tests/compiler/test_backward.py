@@ -10,8 +10,10 @@ import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad import nn
 from tensorad._compiler.segment import Segment
+from tensorad._core.dispatch import apply
 from tensorad._core.mode import Reader, switch
 from tensorad._core.node import ancestors
+from tensorad._core.op import Op
 from tests.compiler.support import assert_all_close, batches, counts, state_of, trainer
 from tests.ops.record import assert_matches, quietly
 from tests.ops.table import RECORDS
@@ -293,6 +295,40 @@ def test_a_write_to_an_argument_that_is_part_of_a_graph_runs_eagerly():
             f(y := w * 1)
             y.sum().backward()
     np.testing.assert_allclose(w.grad.numpy(), 6 * w.numpy())
+
+
+def test_a_result_in_a_leaf_that_the_call_makes_runs_eagerly():
+    w = leaf(2)
+    f = compile(lambda x: (x := x.detach().requires_grad_(), (x * w).sum()))
+    with pytest.warns(ta.CompileWarning, match="leaf that it makes"):
+        for _ in range(2):
+            x, y = f(ta.ones(2))
+            y.backward()
+            assert x.grad.tolist() == w.tolist()
+
+
+def test_a_rule_that_is_not_the_librarys_is_never_frozen():
+    class Scaled(Op):
+        differentiable = True
+
+        def __init__(self):
+            self.name = "scaled"
+
+        def infer(self, x):
+            return x.shape, x.dtype
+
+        def compute(self, backend, out, x):
+            out[...] = x
+
+        def pullback(self, node, g, inputs, saved):
+            return [g * factor]
+
+    w, op = ta.tensor(1.0, requires_grad=True), Scaled()
+    f = compile(lambda: apply(op, w))
+    with pytest.warns(ta.CompileWarning, match="through scaled"):
+        for factor in (1.0, 2.0, 4.0):  # noqa: B007
+            f().backward()
+    assert w.grad.item() == 7
 
 
 def test_a_plan_recorded_on_a_spent_graph_extends_a_live_one():
