@@ -28,6 +28,7 @@ from tensorad._core.tree import flatten
 
 _PLAIN = (NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, CodeType)
 _PLAIN_KINDS = frozenset(_PLAIN)
+_OWN_FIELDS = ("__code__", "__defaults__", "__kwdefaults__", "cell_contents")
 
 
 def is_plain(value: Any) -> bool:
@@ -254,14 +255,25 @@ class Environment:
         return f"{label} at {where}" if where else label
 
     def conditions(self, name: Callable[[Any], str]) -> list[str]:
-        """Return Python expressions that imply no `change`. `name` binds an object to a name."""
+        """Return Python expressions that imply no `change`, and may raise after one.
+
+        `name` binds an object to a name.
+        """
         missing, has_contents = name(MISSING), name(_has_contents)
+
+        def entry(get: Any, key: Any, old: Any, holder: Any) -> str:
+            if old is not MISSING and type(holder) is dict:  # these forms spare a call each
+                return f"{name(holder)}[{name(key)}]"
+            if type(holder) in (FunctionType, CellType) and key in _OWN_FIELDS:
+                return f"{name(holder)}.{key}"
+            return f"{name(get)}({name(key)}, {missing})"
+
         return [
             *[f"{name(owner)}() is not None" for owner in self._owners],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
             *[f"{name(held)}[{name(key)}] is {name(old)}" for held, key, old, _ in self._items],
-            *[f"{name(get)}({name(k)}, {missing}) is {name(v)}" for get, k, v, *_ in self._entries],
+            *[f"{entry(get, k, v, held)} is {name(v)}" for get, k, v, _, held in self._entries],
             *[f"{has_contents}({name(value)}, *{name(old)})" for _, value, old in self._contents],
         ]
 

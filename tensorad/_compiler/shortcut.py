@@ -64,13 +64,16 @@ class _Writer:
     def __init__(self, plan: Plan, arguments: Arguments) -> None:
         self._plan, self._arguments = plan, arguments
         self.names: dict[str, Any] = {"MISS": MISS, "CPU": CPU, "count": getrefcount, "wrap": wrap}
+        self._known: dict[int, str] = {}
         self._checks: list[str] = []
         self._leaves: list[str] = []
         self._tensors: list[str] = []
         self._arrays: list[str] = []
 
     def _name(self, value: Any) -> str:
-        self.names[key := f"g{len(self.names)}"] = value
+        """Return the one name of an object: past 128 names, each load takes two instructions."""
+        key = self._known.setdefault(id(value), f"g{len(self.names)}")
+        self.names[key] = value
         return key
 
     def _require(self, *conditions: str) -> None:
@@ -210,10 +213,8 @@ class _Writer:
 
     def _check_captured(self) -> None:
         plan, name = self._plan, self._name
-        versions = name(plan.versions)
-        same = [f"{name(t)}._version == {versions}[{at}]" for at, t in enumerate(plan.watched)]
-        if same:
-            self._require(f"{' and '.join(same)} or {name(plan.check_captured)}()")
+        versions = ", ".join(f"{name(tensor)}._version" for tensor in plan.watched)
+        self._require(f"[{versions}] == {name(plan.versions)} or {name(plan.check_captured)}()")
         self._require(*[f"count({name(t)}._array) == {HELD_ONCE}" for t in plan.state])
         self._tensors += map(name, plan.effects.captured)
         self._arrays += [f"{tensor}._array" for tensor in self._tensors[len(self._arrays) :]]

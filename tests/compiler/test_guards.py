@@ -192,7 +192,7 @@ STATE = {
 def test_captured_state_is_followed(case):
     f, change = case()
     f, x = compile(f), ta.tensor(3.0)
-    assert [f(x).item(), f(x).item()] == [6, 6]
+    assert [f(x).item() for _ in range(3)] == [6, 6, 6]
     change()
     assert [f(x).item(), f(x).item()] == [30, 30]
     assert f.stats.replays >= 2
