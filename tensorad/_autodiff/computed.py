@@ -12,7 +12,7 @@ from tensorad._autodiff.batching import vmap
 from tensorad._autodiff.graph import descendants
 from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep
 from tensorad._core.handle import ARRAY
-from tensorad._core.mode import GRAD
+from tensorad._core.mode import GRAD, current_mode
 from tensorad._core.node import PICK, SPENT, Node, ancestors
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.families import total
@@ -96,6 +96,11 @@ def grad(
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None.")
     roots: list[Any] = [output._node for output in outputs]
     nodes = sorted(ancestors(roots), key=by_serial)
+    if any(
+        node.op.name == "entry" for node in nodes
+    ):  # a replay's argument may have other ancestors
+        for reader in current_mode().readers:
+            reader.escaped(outputs[0], "autograd.grad through a graph begun outside it")
     known = dict.fromkeys(nodes)
     targets = [_nodes_of(tensor, at, known) for at, tensor in enumerate(inputs)]
     if is_spent(nodes) and (not all(targets) or _hides_a_path(nodes, targets)):

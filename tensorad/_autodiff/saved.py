@@ -50,6 +50,13 @@ class Kept(NamedTuple):
     node: Node | None = None
 
 
+class Saved(dict[int, Any]):
+    """A node's saved values by position, and whether they are in the derivative graph."""
+
+    __slots__ = ("with_nodes",)
+    with_nodes: bool
+
+
 class SavedValues:
     """Gives one sweep the saved values, and holds a recomputed block while the sweep is in it."""
 
@@ -57,11 +64,12 @@ class SavedValues:
         self._with_nodes = with_nodes
         self._blocks: dict[Block, dict[int, Tensor]] = {}
 
-    def of(self, node: Node) -> dict[int, Any]:
+    def of(self, node: Node) -> Saved:
         """Return the saved values as the tensors that they were, so that rules can be recorded."""
         if self._blocks:
             self._blocks = {b: v for b, v in self._blocks.items() if node.serial in b.serials}
-        tensors, marks = {}, node.marks or {}
+        tensors, marks = Saved(), node.marks or {}
+        tensors.with_nodes = self._with_nodes
         for position, value in (node.saved or {}).items():
             if type(value) not in PYTHON_SCALARS:
                 value = self._tensor(Kept(value, node.backend, marks.get(position)))
@@ -109,6 +117,11 @@ class SavedValues:
                     result._array, values[slot] = result._unpinned(), result
                 del operands, results, result
         return values
+
+
+def needs_tensors(node: Node) -> bool:
+    """Whether the pullback of `node` cannot run on raw arrays, so that it must keep its marks."""
+    return node.op.aliases or any(type(value) is Slot for value in (node.saved or {}).values())
 
 
 def _node_at(node: Node, position: int, value: Tensor) -> Node | None:

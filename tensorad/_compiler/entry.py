@@ -27,7 +27,8 @@ def compile(
     check : bool
         Whether to compare every replay with an eager call, and raise if they differ.
     max_recordings : int
-        How many recordings to make. After that, a call that fits none of them runs eagerly.
+        How many recordings to make, for each instance if `f` is a method. After that, a call that
+        fits none of them runs eagerly.
 
     Returns
     -------
@@ -50,6 +51,7 @@ def compile(
         return lambda f: compile(f, backend, check, max_recordings)
     if not callable(f):
         raise TypeError(f"compile: got a {type(f).__name__}, expected a function or a module.")
-    from tensorad._compiler.function import Compiled
+    from tensorad._compiler.function import Compiled, CompiledModule
 
-    return Compiled(f, backend, check, max_recordings)
+    is_module = not isinstance(f, type) and hasattr(f, "named_parameters")
+    return (CompiledModule if is_module else Compiled)(f, backend, check, max_recordings)

@@ -1,8 +1,8 @@
 """What the compiler says when it cannot do as asked."""
 
-import sys
 import warnings
-from types import FrameType
+
+from tensorad._core.frames import users_frame
 
 
 class CompileWarning(UserWarning):
@@ -15,14 +15,8 @@ class ToolchainError(RuntimeError):
     """Generated C could not be built or loaded."""
 
 
-def users_frame() -> tuple[FrameType, int]:
-    """Return the innermost frame that is not ours or NumPy's, and its `stacklevel`."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("tensorad", "numpy"):
-            break
-        frame, level = frame.f_back, level + 1
-    return frame, level
+class Unreplayable(BaseException):
+    """A recorded call did something that a replay could not. No user's code should catch it."""
 
 
 def warn(message: str) -> None:

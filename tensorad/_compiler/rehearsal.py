@@ -10,10 +10,10 @@ from typing import Any
 
 from tensorad._backend.device import current_backend
 from tensorad._compiler.arguments import Arguments, holds_only_data
-from tensorad._compiler.errors import users_frame
 from tensorad._compiler.notation import argument_text
 from tensorad._compiler.recording import Effects, Handle, Recording
 from tensorad._compiler.tape import expect
+from tensorad._core.frames import users_frame
 from tensorad._core.mode import current_mode, no_grad
 from tensorad._core.node import can_differentiate
 from tensorad._core.tensor import Tensor, snapshot

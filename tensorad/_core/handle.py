@@ -117,6 +117,10 @@ class Handle:
                 return key
         return None
 
+    def _is_carried(self) -> bool:
+        """Whether a level must see the ops on this value, so that no plan can stand for them."""
+        return any(key.is_level and (key.running or key.batches) for key in self._marks or ())
+
     def _has_tangent(self) -> bool:
         """Whether a running level carries a derivative of the value, or batches one that has."""
         for key, mark in (self._marks or {}).items():

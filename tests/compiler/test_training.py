@@ -230,20 +230,6 @@ def test_a_rate_set_inside_the_step_is_replayed(backend):
     assert counts(scheduled) == (1, 4, 0)
 
 
-def test_a_compiled_model_replays_under_no_grad_and_trains_eagerly(backend):
-    model, (x, y) = trainer()[0], batches(1)[0]
-    compiled = ta.compile(model, backend=backend)
-    with ta.no_grad():
-        assert_all_close([compiled(x).numpy() for _ in range(2)], [model(x).numpy()] * 2)
-    assert counts(compiled) == (1, 1, 0)
-    F.cross_entropy(model(x), y).backward()
-    once = model[0].weight.grad.numpy()
-    with pytest.warns(ta.CompileWarning, match="still needs a gradient"):
-        for _ in range(2):
-            F.cross_entropy(compiled(x), y).backward()
-    assert_all_close([model[0].weight.grad.numpy()], [3 * once])
-
-
 def test_a_copy_of_a_compiled_model_is_independent():
     model, x = trainer()[0], batches(1)[0][0]
     compiled = ta.compile(model, backend="replay")
@@ -272,3 +258,21 @@ def test_threads_share_a_plan_but_no_arena(backend):
     for thread in threads:
         thread.join()
     assert wrong == [False] * 300
+
+
+@pytest.mark.parametrize("passed", [False, True], ids=["captured", "passed"])
+def test_a_running_sum_of_spent_losses_replays(passed):
+    def train(wrap):
+        (_, _, inner), captured, other = trainer(), ta.zeros(1), ta.zeros(1)
+
+        @wrap
+        def step(x, y, total):
+            (captured if total is None else total)[...] += inner(x, y)
+
+        for x, y in batches(4) + batches(4, rows=3):
+            step(x, y, other if passed else None)
+        return [captured.numpy(), other.numpy()], step
+
+    ours, step = train(ta.compile(backend="replay"))
+    assert_all_close(ours, train(lambda f: f)[0])
+    assert step.stats.replays >= 5
