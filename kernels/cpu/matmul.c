@@ -112,10 +112,33 @@ static __attribute__((noinline)) void multiply(
     }
 }
 
+/* c = a x, where x and the rows of a are contiguous, so that nothing needs packing. */
+static __attribute__((noinline)) void dots(
+    i64 m, i64 k, const real *a, i64 a_row, const real *x, real *c) {
+    for (i64 i = 0; i < m; i++, a += a_row) {
+        vector left = {0}, right = {0};
+        real total = 0;
+        i64 p = 0;
+        for (; p + WIDTH <= k; p += WIDTH) {
+            left += *(vector *)(a + p) * *(vector *)(x + p);
+            right += *(vector *)(a + p + LANES) * *(vector *)(x + p + LANES);
+        }
+        for (; p < k; p++) total += a[p] * x[p];
+        left += right;
+        for (int lane = 0; lane < LANES; lane++) total += left[lane];
+        c[i] = total;
+    }
+}
+
 /* c = a b, for a of m by k, b of k by n and a row-major c. Strides count elements. */
 void ta_matmul(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col,
                const real *b, i64 b_row, i64 b_col, real *c) {
-    if (n < 4 && m > n) /* too narrow to fill a vector: compute c' = b' a' instead */
+    int is_along_rows = a_col == 1 && b_row == 1 && k >= 2 * WIDTH;
+    if (is_along_rows && n == 1)
+        dots(m, k, a, a_row, b, c);
+    else if (is_along_rows && m == 1)
+        dots(n, k, b, b_col, a, c);
+    else if (n < 4 && m > n) /* too narrow to fill a vector: compute c' = b' a' instead */
         multiply(n, m, k, b, b_col, b_row, a, a_col, a_row, c, 1, n);
     else
         multiply(m, n, k, a, a_row, a_col, b, b_row, b_col, c, n, 1);

@@ -1,20 +1,24 @@
 """Writes the C kernel of a step.
 
-Shapes and strides are constants in the source. Addresses and constant values are operands, so the
-steps of a Python loop share their kernels. Nothing that a user wrote reaches the source.
+Addresses and constant values are operands, so the steps of a Python loop share their kernels.
+Sizes and strides are written as `@12`, and `listing` makes each a constant or an operand. Nothing
+that a user wrote reaches the source.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from operator import attrgetter
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import DType
 from tensorad._backend.layout import Layout, Shape
-from tensorad._compiler.schedule import Operand, Step, loop_shape, operand
+from tensorad._compiler.fusion import loop_shape
+from tensorad._compiler.schedule import Step, operand
 from tensorad._core.node import Node
-from tensorad._core.op import OPS
+from tensorad._core.op import OPS, Op
 from tensorad._ops.gather import gather, index_shape
 from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import OPERAND_NAMES, Elementwise
@@ -27,6 +31,7 @@ LARGEST_OWN_PRODUCT = 1_000_000
 _TYPES = {"b1": "u8", "f4": "float", "f8": "double"} | {
     f"{kind}{size}": f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
+_dtype = attrgetter("dtype")
 
 
 def _type(dtype: DType) -> str:
@@ -39,23 +44,32 @@ def _suffix(dtype: DType) -> str:
 
 def has_native_form(node: Node) -> bool:
     """Whether there is a C kernel for `node`."""
-    op = node.op
-    if not all(n.backend is CPU and _type(n.dtype) for n in (node, *node.inputs)):
+    return node.backend is CPU and _has_form(node.op, node.dtype, *map(_dtype, node.inputs))
+
+
+@lru_cache(maxsize=4096)
+def _has_form(op: Op, result: DType, *operands: DType) -> bool:
+    if not all(map(_type, (result, *operands))):
         return False
     if isinstance(op, Elementwise):
-        return op.c_expression([source.dtype for source in node.inputs], node.dtype) is not None
+        return op.c_expression(operands, result) is not None
     if op is matmul_op:
-        return node.dtype.kind == "f"
+        return result.kind == "f"
     return op is gather or isinstance(op, Reduction | ArgExtreme | Update)
 
 
 class Kernel:
-    """The body of a C function being written, and the operands that it takes in `p`."""
+    """The body of a C function being written.
 
-    def __init__(self) -> None:
-        self.operands: list[Operand] = []
+    What the step reads and then what it writes are the pointers a0, a1 and so on. Each points at
+    the first element of its view, or of the part that a gather or an update selects.
+    """
+
+    def __init__(self, step: Step) -> None:
         self._lines: list[str] = []
         self._depth = 1
+        for number, node in enumerate(step.reads + step.writes):
+            self.line(f"{_type(node.dtype)} *a{number} = ta_operand(row, arrays, {number});")
 
     def __str__(self) -> str:
         return "\n".join(self._lines)
@@ -71,53 +85,48 @@ class Kernel:
         for _ in range(loops):
             self.line("}")
 
-    def pointer(self, node: Node, layout: Layout) -> str:
-        """Declare a pointer to where `layout` starts in the buffer of `node`. Return its name."""
-        number, kind = len(self.operands), _type(node.dtype)
-        self.operands.append(Operand(node, layout))
-        self.line(f"{kind} *a{number} = ({kind} *)p[{number}];")
-        return f"a{number}"
-
     def loop(self, axis: int, size: int) -> None:
         """Begin a loop."""
-        self.line(f"for (i64 i{axis} = 0; i{axis} < {size}; i{axis}++) {{")
+        self.line(f"for (i64 i{axis} = 0; i{axis} < @{size}; i{axis}++) {{")
 
-    def walk(
-        self, shape: Shape, operands: Sequence[Operand]
-    ) -> tuple[list[int], list[str], list[str]]:
-        """Declare the operands, broadcast to `shape`, and return how to loop over them.
-
-        That is the size of each loop, with the axes merged that all operands allow, and each
-        operand's pointer and its index in the counters i0, i1 and so on.
-        """
-        layouts = [layout.broadcast(shape) for _, layout in operands]
-        sizes: list[int] = []
-        steps: list[list[int]] = []
-        for axis, size in enumerate(shape):
-            strides = [layout.strides[axis] for layout in layouts]
-            if size == 1:
-                continue
-            if steps and steps[-1] == [size * stride for stride in strides]:
-                size *= sizes.pop()
-                steps.pop()
-            sizes.append(size)
-            steps.append(strides)
-        indices = [
-            " + ".join([_term(f"i{a}", step[n]) for a, step in enumerate(steps) if step[n]]) or "0"
-            for n in range(len(operands))
-        ]
-        return sizes, [self.pointer(*pair) for pair in operands], indices
-
-    def nest(self, shape: Shape, operands: Sequence[Operand]) -> tuple[int, list[str], list[str]]:
-        """Like `walk`, but begin the loops too, and return their number for `close`."""
-        sizes, pointers, indices = self.walk(shape, operands)
+    def nest(self, shape: Shape, layouts: Sequence[Layout]) -> tuple[int, list[str]]:
+        """Begin the loops of `_walk`. Return their number, for `close`, and each index."""
+        sizes, indices = _walk(shape, layouts)
         for axis, size in enumerate(sizes):
             self.loop(axis, size)
-        return len(sizes), pointers, indices
+        return len(sizes), indices
+
+
+def _layouts(nodes: Sequence[Node]) -> list[Layout]:
+    return [operand(node).layout for node in nodes]
+
+
+def _walk(shape: Shape, layouts: Sequence[Layout]) -> tuple[list[int], list[str]]:
+    """Return how to loop over `layouts`, broadcast to `shape`.
+
+    That is the size of each loop, with the axes merged that all layouts allow, and each layout's
+    index in the counters i0, i1 and so on.
+    """
+    layouts = [layout.broadcast(shape) for layout in layouts]
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for axis, size in enumerate(shape):
+        strides = [layout.strides[axis] for layout in layouts]
+        if size == 1:
+            continue
+        if steps and steps[-1] == [size * stride for stride in strides]:
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(strides)
+    return sizes, [
+        " + ".join([_term(f"i{a}", step[n]) for a, step in enumerate(steps) if step[n]]) or "0"
+        for n in range(len(layouts))
+    ]
 
 
 def _term(counter: str, stride: int) -> str:
-    return counter if stride == 1 else f"{stride} * {counter}"
+    return counter if stride == 1 else f"@{stride} * {counter}"
 
 
 def _expression(
@@ -130,8 +139,11 @@ def _expression(
 
 
 def _fold(node: Node, total: str, value: str) -> str:
-    assert isinstance(node.op, Reduction)
-    op = OPS[node.op.fold.__name__]
+    """Return the statement by which a reduction or an update takes `value` into `total`."""
+    assert isinstance(node.op, Reduction | Update)
+    if isinstance(node.op, Update) and not node.op.adds:
+        return f"{total} = {value};"
+    op = OPS[node.op.fold.__name__ if isinstance(node.op, Reduction) else "add"]
     assert isinstance(op, Elementwise)
     return f"{total} = {_expression(op, (total, value), [node.dtype] * 2, node.dtype)};"
 
@@ -150,16 +162,18 @@ def _identity(node: Node) -> str:
 
 
 def _fused(kernel: Kernel, step: Step) -> None:
-    """Elementwise nodes in one loop nest, which may end in a reduction."""
+    """Elementwise nodes in one loop nest, which may end in a reduction or an update of a view."""
     last = step.nodes[-1]
     shape = loop_shape(last)
     assert shape is not None
     reduces = isinstance(last.op, Reduction)
-    operands = [operand(node) for node in step.reads + step.writes]
+    layouts = _layouts(step.reads + step.writes)
     if reduces:
-        operands[-1] = Operand(last, spread(shape, last.params["axes"]))
-    sizes, pointers, indices = kernel.walk(shape, operands)
-    elements = [f"{pointer}[{index}]" for pointer, index in zip(pointers, indices)]
+        layouts[-1] = spread(shape, last.params["axes"])
+    elif last.op.overwrites:
+        layouts[-1] = last.params["layout"]
+    sizes, indices = _walk(shape, layouts)
+    elements = [f"a{number}[{index}]" for number, index in enumerate(indices)]
     names = {node: f"v{number}" for number, node in enumerate(step.reads + step.nodes)}
     unread = dict(zip(step.reads, zip(elements, indices)))
     guards = [node for node in step.nodes if node.op.is_guard]
@@ -174,9 +188,8 @@ def _fused(kernel: Kernel, step: Step) -> None:
     if guards:
         kernel.line("int failed = 0;")
     if reduces:
-        kernel.line(
-            f"for (i64 i = 0; i < {prod(last.shape)}; i++) {pointers[-1]}[i] = {_identity(last)};"
-        )
+        start = f"a{len(layouts) - 1}[i] = {_identity(last)};"
+        kernel.line(f"for (i64 i = 0; i < @{prod(last.shape)}; i++) {start}")
     if 0 in sizes:
         return
     # Reducing along the innermost loop goes through a local. A float32 sum gathers in float64,
@@ -210,59 +223,48 @@ def _fused(kernel: Kernel, step: Step) -> None:
         if isinstance(node.op, Elementwise):
             kernel.line(f"{element} = {names[node]};")
         else:
-            kernel.line(_fold(node, "total" if in_local else element, names[node.inputs[0]]))
+            kernel.line(_fold(node, "total" if in_local else element, names[node.inputs[-1]]))
     kernel.close(min(len(sizes), 1))
     if in_local:
         kernel.line(_fold(last, elements[-1], "total"))
     kernel.close(len(sizes) - 1)
     if guards:
-        kernel.line("if (failed) return 1;")
+        kernel.line("if (failed) return 0;")
 
 
 def _indexed(kernel: Kernel, node: Node) -> None:
-    """A gather, a scatter, or an update of a view: each moves values to or from a layout."""
+    """A gather or a scatter: each moves values from or to a layout, at its index arrays."""
     layout: Layout = node.params["layout"]
-    is_update = isinstance(node.op, Update)
-    arrays = node.inputs[2 if is_update else 1 :]
-    root = operand(node if is_update else node.inputs[0])
+    value, *arrays = node.inputs[node.op.overwrites :]
     lead, rest = index_shape(arrays), layout.shape[len(arrays) :]
-    strides = (0,) * len(lead) + layout.strides[len(arrays) :]
-    operands = [
-        Operand(root.node, Layout(lead + rest, strides, root.layout.offset + layout.offset)),
-        operand(node.inputs[1] if is_update else node),
-    ]
-    for base, (shape, steps, offset) in map(operand, arrays):
-        operands.append(
-            Operand(base, Layout(shape + (1,) * len(rest), steps + (0,) * len(rest), offset))
-        )
-    loops, pointers, indices = kernel.nest(lead + rest, operands)
-    jumps = [_term(f"{p}[{i}]", s) for p, i, s in zip(pointers[2:], indices[2:], layout.strides)]
-    selected, plain = (
-        f"{pointers[0]}[{' + '.join([indices[0], *jumps])}]",
-        f"{pointers[1]}[{indices[1]}]",
-    )
-    if isinstance(node.op, Update):
-        kernel.line(f"{selected} {'+=' if node.op.adds else '='} {plain};")
+    whole = Layout(lead + rest, (0,) * len(lead) + layout.strides[len(arrays) :])
+    layouts = [whole, operand(value if node.op.overwrites else node).layout]
+    for shape, steps, _ in _layouts(arrays):
+        layouts.append(Layout(shape + (1,) * len(rest), steps + (0,) * len(rest)))
+    loops, (start, plain, *indices) = kernel.nest(lead + rest, layouts)
+    jumps = [_term(f"a{n + 1}[{index}]", layout.strides[n]) for n, index in enumerate(indices)]
+    selected, out = " + ".join([start, *jumps]), f"a{len(arrays) + 1}"
+    if node.op.overwrites:
+        kernel.line(_fold(node, f"{out}[{selected}]", f"a0[{plain}]"))
     else:
-        kernel.line(f"{plain} = {selected};")
+        kernel.line(f"{out}[{plain}] = a0[{selected}];")
     kernel.close(loops)
 
 
 def _arg_extreme(kernel: Kernel, node: Node) -> None:
     """The first position of the extreme, or of a NaN, as in NumPy."""
     assert isinstance(node.op, ArgExtreme)
-    (base, layout), axis = operand(node.inputs[0]), node.params["axis"]
+    (layout, out), axis = _layouts([*node.inputs, node]), node.params["axis"]
+    kind = _type(node.inputs[0].dtype)
     others = layout.permuted([other for other in range(len(layout.shape)) if other != axis])
-    loops, (x, out), (row, index) = kernel.nest(node.shape, [Operand(base, others), operand(node)])
-    kernel.line(f"{_type(base.dtype)} best = {x}[{row}];")
+    loops, (start, index) = kernel.nest(node.shape, [others, out])
+    kernel.line(f"{kind} best = a0[{start}];")
     kernel.line("i64 position = 0;")
-    kernel.line(f"for (i64 j = 1; j < {layout.shape[axis]} && best == best; j++) {{")
-    kernel.line(
-        f"const {_type(base.dtype)} value = {x}[{row} + {_term('j', layout.strides[axis])}];"
-    )
+    kernel.line(f"for (i64 j = 1; j < @{layout.shape[axis]} && best == best; j++) {{")
+    kernel.line(f"const {kind} value = a0[{start} + {_term('j', layout.strides[axis])}];")
     kernel.line(f"if (value {node.op.beats} best || value != value) best = value, position = j;")
     kernel.close(1)
-    kernel.line(f"{out}[{index}] = position;")
+    kernel.line(f"a1[{index}] = position;")
     kernel.close(loops)
 
 
@@ -271,46 +273,37 @@ def _blas_form(rows: int, columns: int, row: int, column: int) -> str | None:
     if max(rows, columns, row, column) >= 2**31:
         return None
     if column == 1 and row >= columns:
-        return f"'N', {row}"
-    return f"'T', {column}" if row == 1 and column >= rows else None
+        return f"'N', @{row}"
+    return f"'T', @{column}" if row == 1 and column >= rows else None
 
 
 def _product(kernel: Kernel, node: Node) -> None:
     """A stack of matrix products."""
-    a, b, c = map(operand, (*node.inputs, node))
-    (m, n), k = node.shape[-2:], a.layout.shape[-1]
-    a_steps, b_steps = a.layout.strides[-2:], b.layout.strides[-2:]
+    a, b, _ = layouts = _layouts([*node.inputs, node])
+    (m, n), k = node.shape[-2:], a.shape[-1]
+    a_steps, b_steps = a.strides[-2:], b.strides[-2:]
     if node.params["transposed"]:
         b_steps = b_steps[::-1]
-    stacks = [Operand(base, at.permuted(range(len(at.shape) - 2))) for base, at in (a, b, c)]
-    loops, pointers, indices = kernel.nest(node.shape[:-2], stacks)
-    left, right, out = [
-        p if index == "0" else f"{p} + {index}" for p, index in zip(pointers, indices)
-    ]
-    forms = _blas_form(m, k, *a_steps), _blas_form(k, n, *b_steps)
-    if m * n * k > LARGEST_OWN_PRODUCT and all(forms):
-        name, (a_form, b_form) = "ta_blas", forms
-    else:
-        name, (a_form, b_form) = (
-            "ta_matmul",
-            [f"{row}, {column}" for row, column in (a_steps, b_steps)],
-        )
-    kernel.line(
-        f"{name}{_suffix(node.dtype)}({m}, {n}, {k}, {left}, {a_form}, {right}, {b_form}, {out});"
-    )
+    stacks = [layout.permuted(range(len(layout.shape) - 2)) for layout in layouts]
+    loops, indices = kernel.nest(node.shape[:-2], stacks)
+    left, right, out = [f"a{n}" if at == "0" else f"a{n} + {at}" for n, at in enumerate(indices)]
+    name, forms = "ta_blas", [_blas_form(m, k, *a_steps), _blas_form(k, n, *b_steps)]
+    if m * n * k <= LARGEST_OWN_PRODUCT or not all(forms):
+        name, forms = "ta_matmul", [f"@{row}, @{column}" for row, column in (a_steps, b_steps)]
+    arguments = f"@{m}, @{n}, @{k}, {left}, {forms[0]}, {right}, {forms[1]}, {out}"
+    kernel.line(f"{name}{_suffix(node.dtype)}({arguments});")
     kernel.close(loops)
 
 
-def emit(step: Step) -> Kernel:
-    """Return the kernel of a native step."""
-    kernel, last = Kernel(), step.nodes[-1]
+def emit(step: Step) -> str:
+    """Return the statements of a native step's kernel. They return 0 if a guard fails."""
+    kernel, last = Kernel(step), step.nodes[-1]
     if last.op is matmul_op:
         _product(kernel, last)
     elif isinstance(last.op, ArgExtreme):
         _arg_extreme(kernel, last)
-    elif last.op is gather or isinstance(last.op, Update):
+    elif loop_shape(last) is None:
         _indexed(kernel, last)
     else:
         _fused(kernel, step)
-    kernel.line("return 0;")
-    return kernel
+    return str(kernel)

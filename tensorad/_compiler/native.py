@@ -8,8 +8,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
-from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -17,18 +16,18 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array
 from tensorad._backend.sources import kernel_source
 from tensorad._compiler import toolchain
-from tensorad._compiler.emit import emit
 from tensorad._compiler.errors import ToolchainError
+from tensorad._compiler.listing import Listing
 from tensorad._compiler.placement import Program, nbytes
 from tensorad._compiler.replay import Arenas, Executor, Stage
-from tensorad._compiler.schedule import Step
 from tensorad._compiler.tape import CONSTANT
+
+__all__ = ["Listing", "NativeExecutor"]
 
 # Where a tuple keeps its items, and an array its data pointer. Both are part of the binary
 # interfaces of CPython and NumPy, and `_check_object_layout` confirms them.
 _ITEMS_FIELD = tuple.__basicsize__
 _DATA_FIELD = object.__basicsize__
-_OWN_ARRAYS = 2  # the constants and the arena, which `Place.array` counts as -2 and -1
 
 
 @cache
@@ -55,42 +54,9 @@ def _blas_address(name: str) -> int:
     return pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
 
 
-class Listing:
-    """A program's distinct kernels as C source, and the tables that `ta_run` walks."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._bodies: dict[str, int] = {}
-        self._most_operands = 1
-        self.stretches: list[np.ndarray | list[Step]] = [
-            self._table(list(steps)) if is_native else list(steps)
-            for is_native, steps in groupby(program.steps, attrgetter("is_native"))
-        ]
-
-    def _table(self, steps: list[Step]) -> np.ndarray:
-        table = [self._program.arrays + _OWN_ARRAYS, _DATA_FIELD]
-        for step in steps:
-            kernel = emit(step)
-            table += self._bodies.setdefault(str(kernel), len(self._bodies)), len(kernel.operands)
-            self._most_operands = max(self._most_operands, len(kernel.operands))
-            for node, layout in kernel.operands:
-                array, offset = self._program.places[node]
-                table += array + _OWN_ARRAYS, offset + layout.offset * node.dtype.itemsize
-        return np.array([*table, -1], np.int64)
-
-    def kernels(self) -> str:
-        """Return the generated part of the source."""
-        parts = [
-            f"static int k{n}(char *const *p) {{\n{body}\n}}\n" for body, n in self._bodies.items()
-        ]
-        names = ", ".join(f"k{number}" for number in self._bodies.values())
-        parts.append(f"static ta_kernel *const ta_kernels[] = {{{names or 0}}};")
-        return "\n".join([*parts, f"enum {{ TA_MOST_OPERANDS = {self._most_operands} }};\n"])
-
-
 def _build(kernels: str) -> ctypes.CDLL:
     """Compile and load `kernels`, and tell them where the matrix products are."""
-    parts = [kernel_source("cpu", "prelude.h")]
+    parts = [f"#define TA_DATA_FIELD {_DATA_FIELD}", kernel_source("cpu", "prelude.h")]
     parts += [f"#define TA_BITS {bits}\n{kernel_source('cpu', 'real.h')}" for bits in (32, 64)]
     parts += [kernels, kernel_source("cpu", "run.h")]
     units = [toolchain.Unit("\n".join(parts), ("-ffp-contract=off",))]
@@ -122,27 +88,24 @@ class NativeExecutor(Executor):
         self._walk = _build(self._listing.kernels()).ta_run
         self._walk.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self._packed = CPU.empty((program.constant_bytes,), np.dtype(np.uint8))
+        packed = self._packed.data
         for node, (_, offset) in program.places.items():
             if node.op is CONSTANT:
-                self._packed[offset : offset + nbytes(node)] = (
-                    node.params["value"].ravel().view(np.uint8)
-                )
+                packed[offset : offset + nbytes(node)] = node.params["value"].tobytes()
 
     def _bind(self, arenas: Arenas) -> Stage:
-        stages = [
-            self._library_calls(part, arenas)
-            if isinstance(part, list)
-            else self._stretch(part, arenas)
+        walk, constants = self._walk, self._packed
+        arena = arenas.get(CPU, constants)
+        parts: list[Any] = [
+            self._library_calls(part, arenas) if isinstance(part, list) else part.ctypes.data
             for part in self._listing.stretches
         ]
-        return stages[0] if len(stages) == 1 else lambda arrays: all(s(arrays) for s in stages)
-
-    def _stretch(self, table: np.ndarray, arenas: Arenas) -> Stage:
-        walk, start, constants = self._walk, table.ctypes.data, self._packed
-        arena = arenas.get(CPU, constants)
 
         def stage(arrays: Sequence[Array]) -> bool:
             held = (constants, arena, *arrays)
-            return not walk(start, id(held) + _ITEMS_FIELD)
+            for part in parts:
+                if walk(part, id(held) + _ITEMS_FIELD) if type(part) is int else not part(arrays):
+                    return False
+            return True
 
         return stage

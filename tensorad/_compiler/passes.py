@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from tensorad._backend.cpu import CPU
+from tensorad._compiler.collector import collector_paused
 from tensorad._compiler.recorder import Recorder
+from tensorad._compiler.simplify import is_small_view, simplify
 from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, rewrite
 from tensorad._core.mode import switch
 from tensorad._core.node import PICK, Node
-from tensorad._core.op import OPS, Op, Spec
+from tensorad._core.op import Op, Spec
 from tensorad._core.tensor import wrap
-from tensorad._ops.creation import Alias
 from tensorad._ops.gather import gather
-from tensorad._ops.pointwise import Elementwise
 from tensorad._ops.reduction import Reduction
 from tensorad._ops.views import view
 
-_LARGEST_FOLD = 256  # elements; beyond this, computing a value is as cheap as loading it
+
+def _fine_print(value: Any) -> Any:
+    """Return what tells apart values that `==` does not: 1 from True, and 0.0 from -0.0."""
+    if type(value) is tuple:
+        return tuple(map(_fine_print, value))
+    return repr(value) if isinstance(value, (float, complex, np.generic)) else type(value)
 
 
 def _params_key(params: dict[str, Any]) -> tuple[Any, ...]:
-    """Return a key that tells apart what `==` does not: 1 from True, and 0.0 from -0.0."""
-    return tuple([(k, v, repr(v) if isinstance(v, float) else type(v)) for k, v in params.items()])
+    return tuple([(name, value, _fine_print(value)) for name, value in params.items()])
 
 
 @lru_cache(maxsize=256)
@@ -46,14 +50,21 @@ def _composite_tape(op: Op, specs: tuple[Spec, ...], params_key: tuple[Any, ...]
     return expand_composites(Tape(recorder.builder.nodes, inputs, outputs))
 
 
+def _is_expanded(node: Node) -> bool:
+    op = node.op
+    return op.composite is not None and not isinstance(op, Reduction) and node.backend is CPU
+
+
 def expand_composites(tape: Tape) -> Tape:
     """Replace each fused op on the CPU by its composite form, which fuses with its neighbours."""
+    if not any(map(_is_expanded, tape.nodes)):
+        return tape
     expanded: dict[Node, list[Node]] = {}
 
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.op is PICK and node.inputs[0] in expanded:
             return expanded[node.inputs[0]][node.params["index"]]
-        if node.op.composite is None or isinstance(node.op, Reduction) or node.backend is not CPU:
+        if not _is_expanded(node):
             return builder.keep(node, inputs)
         specs = tuple([(source.shape, source.dtype) for source in inputs])
         body = _composite_tape(node.op, specs, _params_key(node.params))
@@ -67,73 +78,6 @@ def expand_composites(tape: Tape) -> Tape:
     return rewrite(tape, rule)
 
 
-def fold_constants(tape: Tape) -> Tape:
-    """Compute now what is small and depends on constants alone. Such a guard has already passed."""
-
-    def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
-        op = node.op
-        if (
-            isinstance(op, Elementwise | Reduction | type(view))
-            and prod(node.shape) <= _LARGEST_FOLD
-            and all(source.op is CONSTANT for source in inputs)
-        ):
-            value = op.evaluate(CPU, *[source.params["value"] for source in inputs], **node.params)
-            return builder.constant(value, node.backend)
-        return builder.keep(node, inputs)
-
-    with np.errstate(all="ignore"):
-        return rewrite(tape, rule)
-
-
-def _scalar(node: Node) -> Any:
-    """Return the value of a 0-d constant, or None for any other node."""
-    return node.params["value"].item() if node.op is CONSTANT and not node.shape else None
-
-
-def _simple_view(builder: Builder, source: Node, layout: Any) -> Node:
-    if source.op is view:
-        if (composed := layout.through(source.params["layout"])) is not None:
-            source, layout = source.inputs[0], composed
-        else:
-            source = builder.copy(source)
-    if layout.shape == source.shape and layout.offset == 0 and layout.is_contiguous:
-        return source
-    return builder.derive(view, source, layout=layout)
-
-
-def _simple_power(builder: Builder, base: Node, exponent: Any) -> Node | None:
-    if base.dtype.kind == "c":
-        return None
-    if exponent in (1, 2, 3, 4):
-        result = base
-        for _ in range(int(exponent) - 1):
-            result = builder.derive(OPS["multiply"], result, base)
-        return result
-    if exponent in (0.5, -1) and base.dtype.kind == "f":  # NumPy takes these short cuts too
-        return builder.derive(OPS["sqrt" if exponent == 0.5 else "reciprocal"], base)
-    return None
-
-
-def simplify(tape: Tape) -> Tape:
-    """Apply rewrites that keep NaN and infinity. Afterwards no view is taken of a view."""
-
-    def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
-        op = node.op
-        if isinstance(op, Alias):
-            return inputs[0]
-        if op is view:
-            return _simple_view(builder, inputs[0], node.params["layout"])
-        if op.name == "power" and (power := _simple_power(builder, inputs[0], _scalar(inputs[1]))):
-            return power
-        if op.name in ("multiply", "scale") and node.dtype.kind == "f":
-            for factor, other in (inputs, inputs[::-1]):
-                if _scalar(factor) == 1:
-                    return other
-        return builder.keep(node, inputs)
-
-    return rewrite(tape, rule)
-
-
 def merge_duplicates(tape: Tape) -> Tape:
     """Compute each distinct node once. Every op is pure: two draws differ in their state input."""
     seen: dict[tuple[Any, ...], Node] = {}
@@ -141,10 +85,10 @@ def merge_duplicates(tape: Tape) -> Tape:
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         if not inputs:
             return builder.keep(node, inputs)
-        key = (node.op, inputs, _params_key(node.params))
-        if key not in seen:
-            seen[key] = builder.keep(node, inputs)
-        return seen[key]
+        key = (node.op, inputs, _params_key(node.params) if node.params else ())
+        if (new := seen.get(key)) is None:
+            new = seen[key] = builder.keep(node, inputs)
+        return new
 
     return rewrite(tape, rule)
 
@@ -162,30 +106,26 @@ def drop_dead(tape: Tape) -> Tape:
 def add_copies(tape: Tape) -> Tape:
     """Give a buffer of its own to each value that needs one.
 
-    Those are the outputs, the roots of gathers and updates, and the small views of a value that
-    is updated: left as views, they would keep the update from running in place.
+    Those are the outputs, the roots of views, gathers and updates, and the small views of a value
+    yet to be updated: left as views, they would keep the update from running in place.
     """
-    updated = {node.inputs[0] for node in tape.nodes if node.op.overwrites}
+    updates_left = Counter(node.inputs[0] for node in tape.nodes if node.op.overwrites)
 
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
-        if (
-            node.op is gather
-            and inputs[0].op is view
-            and not inputs[0].params["layout"].is_contiguous
-        ):
-            inputs = (builder.copy(inputs[0]), *inputs[1:])
-        if node.op.overwrites and inputs[0].op is view:
-            inputs = (builder.copy(inputs[0]), *inputs[1:])
+        op = node.op
+        if inputs and inputs[0].op is view:
+            is_scattered = op is gather and not inputs[0].params["layout"].is_contiguous
+            if is_scattered or op is view or op.overwrites:
+                inputs = (builder.copy(inputs[0]), *inputs[1:])
         new = builder.keep(node, inputs)
-        if (
-            node.op is view
-            and node.inputs[0] in updated
-            and 2 * prod(node.shape) <= prod(inputs[0].shape)
-        ):
+        if op.overwrites:
+            updates_left[node.inputs[0]] -= 1
+        elif op is view and updates_left.get(node.inputs[0]) and is_small_view(node):
             return builder.copy(new)
         return new
 
-    tape = rewrite(tape, rule)
+    if any(node.op is view for node in tape.nodes):
+        tape = rewrite(tape, rule)
     builder = Builder()
     outputs: dict[Node, None] = {}
     for node in tape.outputs:
@@ -197,7 +137,6 @@ def add_copies(tape: Tape) -> Tape:
 PASSES: list[Callable[[Tape], Tape]] = [
     drop_dead,
     expand_composites,
-    fold_constants,
     simplify,
     merge_duplicates,
     drop_dead,
@@ -207,6 +146,7 @@ PASSES: list[Callable[[Tape], Tape]] = [
 
 def optimize(tape: Tape) -> Tape:
     """Run every pass."""
-    for step in PASSES:
-        tape = step(tape)
+    with collector_paused(tape):
+        for step in PASSES:
+            tape = step(tape)
     return tape

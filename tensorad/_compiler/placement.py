@@ -15,7 +15,8 @@ from math import prod
 from typing import NamedTuple
 
 from tensorad._backend.protocol import Backend
-from tensorad._compiler.schedule import Schedule, Step, copy_step, last_reads, operand
+from tensorad._compiler.fusion import base_of
+from tensorad._compiler.schedule import Schedule, Step, copy_step, last_reads
 from tensorad._compiler.tape import CONSTANT, Tape
 from tensorad._core.node import Node
 from tensorad._ops.pointwise import Elementwise, copy
@@ -23,6 +24,7 @@ from tensorad._ops.pointwise import Elementwise, copy
 ARENA = -1
 CONSTANTS = -2
 _ALIGNMENT = 64
+_SCALAR = 8  # bytes; a value of up to this size takes just as many
 
 
 class Place(NamedTuple):
@@ -58,27 +60,43 @@ def nbytes(node: Node) -> int:
 
 
 def _padded(node: Node) -> int:
-    return max(-(-nbytes(node) // _ALIGNMENT), 1) * _ALIGNMENT
+    size = nbytes(node)
+    return _SCALAR if size <= _SCALAR else -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class _Arena:
-    """Hands out offsets: the best fit among the gaps, which merge with their neighbours."""
+    """Hands out offsets: the best fit among the gaps, which merge with their neighbours.
+
+    Scalars share cache lines, which stay theirs. Only the distinct sizes of gaps are kept sorted,
+    since a long tape leaves very many gaps of few sizes.
+    """
 
     def __init__(self) -> None:
         self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
+        self._scalars: list[int] = []
+        self._sizes: list[int] = []
+        self._gaps: dict[int, dict[int, None]] = {}  # their starts, by size
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
     def _remove(self, start: int) -> int:
         end = self._end_of.pop(start)
-        del self._start_of[end], self._gaps[bisect_left(self._gaps, (end - start, start))]
+        del self._start_of[end]
+        alike = self._gaps[end - start]
+        alike.pop(start, None)
+        if not alike:
+            del self._gaps[end - start], self._sizes[bisect_left(self._sizes, end - start)]
         return end
 
     def take(self, size: int) -> int:
-        best = bisect_left(self._gaps, (size, 0))
-        if best < len(self._gaps):
-            start = self._gaps[best][1]
+        if size == _SCALAR:
+            if not self._scalars:
+                line = self.take(_ALIGNMENT)
+                self._scalars += reversed(range(line, line + _ALIGNMENT, _SCALAR))
+            return self._scalars.pop()
+        best = bisect_left(self._sizes, size)
+        if best < len(self._sizes):
+            start, _ = self._gaps[self._sizes[best]].popitem()
         else:
             start = self._start_of.get(self.size, self.size)  # grow, from a gap at the end if any
         end = self._remove(start) if start < self.size else start
@@ -88,6 +106,9 @@ class _Arena:
         return start
 
     def give(self, start: int, size: int) -> None:
+        if size == _SCALAR:
+            self._scalars.append(start)
+            return
         end = start + size
         if end in self._end_of:
             end = self._remove(end)
@@ -95,7 +116,9 @@ class _Arena:
             start = self._start_of[start]
             self._remove(start)
         self._end_of[start], self._start_of[end] = end, start
-        insort(self._gaps, (end - start, start))
+        if end - start not in self._gaps:
+            insort(self._sizes, end - start)
+        self._gaps.setdefault(end - start, {})[start] = None
 
 
 def _can_fail(step: Step) -> bool:
@@ -104,7 +127,7 @@ def _can_fail(step: Step) -> bool:
 
 def _overwrites_safely(step: Step, old: Node, new: Node) -> bool:
     """Whether `step` reads each element of `old` only in the turn that writes it for `new`."""
-    through_views = [s for s in step.reads if s is not old and operand(s).node is old]
+    through_views = [s for s in step.reads if s is not old and base_of(s) is old]
     return isinstance(new.op, Elementwise) and not through_views
 
 
@@ -119,7 +142,7 @@ def place(
     places = {node: Place(array) for array, node in enumerate(tape.inputs)}
     last_read = last_reads(steps)
     written_at = {node: at for at, step in enumerate(steps) for node in step.writes}
-    last_failure = max((at for at, step in enumerate(steps) if _can_fail(step)), default=-1)
+    last_failure = next((at for at in reversed(range(len(steps))) if _can_fail(steps[at])), -1)
 
     for output, (array, is_state) in zip(tape.outputs, destinations, strict=True):
         first = donors.get(output, output)
@@ -137,10 +160,10 @@ def place(
         places[first] = Place(array)
 
     constant_bytes = 0
-    for node in tape.nodes:
-        if node.op is CONSTANT:
-            places[node] = Place(CONSTANTS, constant_bytes)
-            constant_bytes += _padded(node)
+    constants = [node for node in tape.nodes if node.op is CONSTANT]
+    for node in sorted(constants, key=lambda node: nbytes(node) <= _SCALAR):  # the aligned first
+        places[node] = Place(CONSTANTS, constant_bytes)
+        constant_bytes += _padded(node)
 
     arena_bytes = _share_arenas(steps, donors, places)
     places.update({update: places[donor] for update, donor in donors.items()})
@@ -155,7 +178,7 @@ def _share_arenas(
     """Place the values that have no place yet, and return the size of each device's arena."""
     last_use: dict[Node, int] = {}
     for at, step in enumerate(steps):
-        for node in [operand(source).node for source in step.reads] + step.writes:
+        for node in (*map(base_of, step.reads), *step.writes):
             last_use[donors.get(node, node)] = at
     arenas: dict[Backend, _Arena] = defaultdict(_Arena)
     dying: dict[int, list[Node]] = defaultdict(list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._ops.views import view
 
+# The longest tape. Compiling takes up to a kilobyte a node, so a longer one runs eagerly.
 MOST_NODES = 2_000_000
 
 
@@ -52,6 +54,7 @@ class Recorder(Reader):
         self.made_float = False  # a tensor has stood for a Python float
         self.made_text = False
         self._known = {id(tensor): tensor for tensor in known}
+        self._numbers: dict[tuple[Any, ...], Node] = {}
 
     def refuse(self, reason: str) -> None:
         """Give up on the tape, because of something that the running line does."""
@@ -61,7 +64,8 @@ class Recorder(Reader):
 
     def node_of(self, tensor: Tensor) -> Node | None:
         """Return the node of the tensor's current value, or None after refusing."""
-        tensor._value()
+        if tensor._array is None:
+            tensor._value()
         if tensor._marks is not None and self in tensor._marks:
             return tensor._marks[self]
         if tensor._view is not None:
@@ -108,11 +112,19 @@ class Recorder(Reader):
             if node is None or dtype is None or node.dtype == dtype:
                 return node
             return self.builder.copy(node, dtype)
+        key = None  # a loop meets the same few numbers again and again; but 0.0 equals -0.0
+        if type(operand) in (float, int) and operand:
+            key = (operand, type(operand), dtype, backend)
+            if key in self._numbers:
+                return self._numbers[key]
         try:
-            return self.builder.constant(np.asarray(operand, dtype), backend)
+            node = self.builder.constant(np.asarray(operand, dtype), backend)
         except OverflowError:  # NumPy compares such an integer without converting it
             self.refuse(f"it uses the integer {operand}, which does not fit {dtype},")
             return None
+        if key is not None:
+            self._numbers[key] = node
+        return node
 
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
@@ -125,7 +137,7 @@ class Recorder(Reader):
             dtypes = [None] * len(operands)
             if op.overwrites:
                 dtypes[1] = array.dtype
-        inputs: Any = tuple([self._operand(*pair, backend) for pair in zip(operands, dtypes)])
+        inputs: Any = tuple(map(self._operand, operands, dtypes, repeat(backend)))
         if len(self.builder.nodes) > MOST_NODES:
             self.refuse(f"it records more than {MOST_NODES:,} operations")
         if self.refusal is not None:

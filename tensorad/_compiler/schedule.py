@@ -1,20 +1,22 @@
-"""From a tape to steps: fusion, and functional updates turned back into in-place ones."""
+"""From a tape to steps, with functional updates turned back into in-place ones."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensorad._backend.layout import Layout, Shape, contiguous
-from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, is_operation
+from tensorad._backend.layout import Layout, contiguous
+from tensorad._compiler.collector import collector_paused
+from tensorad._compiler.fusion import base_of, fuse, loop_shape, writes_one
+from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape
 from tensorad._core.node import PICK, Node
-from tensorad._ops.pointwise import Elementwise
-from tensorad._ops.reduction import Reduction
 from tensorad._ops.views import view
 
-# Compile time grows faster than a kernel's length, and short kernels recur in a loop's steps.
-MOST_FUSED = 32
+# How many nodes the distinct fused kernels may hold. A long tape that never repeats itself would
+# otherwise keep the C compiler busy for minutes, to save microseconds.
+MOST_DISTINCT = 3000
 
 
 class Operand(NamedTuple):
@@ -31,12 +33,13 @@ def operand(node: Node) -> Operand:
     return Operand(node, contiguous(node.shape))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """One kernel or one library call.
 
     It computes `nodes` in order. All but the last are elementwise, in the shape that the last one
-    loops over. An update finds operand 0 already in its result's buffer, and does not read it.
+    loops over, and the step reads each operand once. A step with no such loop reads its node's
+    inputs in order. An update finds operand 0 already in its result's buffer, and does not read it.
     """
 
     nodes: list[Node]
@@ -59,64 +62,52 @@ def copy_step(source: Node, is_native: Callable[[Node], bool]) -> Step:
     return Step([node], is_native(node), [source], [node])
 
 
-def loop_shape(node: Node) -> Shape | None:
-    """Return the shape of the loop that computes `node`, if elementwise work can join that loop."""
-    if isinstance(node.op, Elementwise):
-        return node.shape
-    return node.inputs[0].shape if isinstance(node.op, Reduction) else None
+def wiring(step: Step) -> tuple[Any, ...]:
+    """Return what a step computes from what, which is all of its kernel but shapes and strides."""
+    numbers = {node: number for number, node in enumerate(step.reads + step.nodes)}
+    key: list[Any] = [node.dtype for node in step.reads]
+    for node in step.nodes:
+        key += node.op, node.dtype
+        key += map(numbers.get, node.inputs)
+    key += map(numbers.get, step.writes)
+    return tuple(key)
 
 
-def _fuse(tape: Tape, is_native: Callable[[Node], bool]) -> list[Step]:
-    """Sink each elementwise node into the first step that reads it, where their loops agree.
-
-    A node only ever moves later, and to no later than its first reader, so the order stays valid.
-    """
-    overwritten_at: dict[Node, int] = {}
-    for position, node in enumerate(tape.nodes):
-        if node.op.overwrites:
-            overwritten_at[node.inputs[0]] = position
-    steps: dict[int, Step] = {}  # by the position of the last node
-    first_reader: dict[Node, tuple[int, bool]] = {}  # and False if it needs the whole value stored
-    end = len(tape.nodes)
-
-    for position in range(end - 1, -1, -1):
-        node = tape.nodes[position]
-        if not is_operation(node) or node.op is view:
-            continue
-        native, sources = is_native(node), [operand(source).node for source in node.inputs]
-        at, by_element = first_reader.get(node, (position, False))
-        if not (
-            by_element
-            and native
-            and isinstance(node.op, Elementwise)
-            and loop_shape(steps[at].nodes[0]) == node.shape
-            and len(steps[at].nodes) < MOST_FUSED
-            and all(at < overwritten_at.get(source, end) for source in sources)
-        ):
-            at = position
-            steps[at] = Step([], native)
-        steps[at].nodes.append(node)
-        for source, base in zip(node.inputs, sources):
-            use = (at, native and source is base)
-            first_reader[base] = min(first_reader.get(base, use), use)
-
-    for step in steps.values():
-        step.nodes.reverse()
-    return list(reversed(steps.values()))
+def _without_rare_kernels(steps: list[Step]) -> list[Step] | None:
+    """Take apart all but the commonest fused steps, if there are too many kinds to compile."""
+    fused = [step for step in steps if len(step.nodes) > 1]
+    if sum(len(step.nodes) for step in fused) <= MOST_DISTINCT:
+        return None
+    kinds: dict[tuple[Any, ...], list[Step]] = defaultdict(list)
+    for step in fused:
+        kinds[wiring(step)].append(step)
+    if sum(len(alike[0].nodes) for alike in kinds.values()) <= MOST_DISTINCT:
+        return None
+    kept: set[Step] = set()
+    room = MOST_DISTINCT // 8
+    for alike in sorted(kinds.values(), key=len, reverse=True):
+        if (room := room - len(alike[0].nodes)) >= 0:
+            kept.update(alike)
+    return [
+        Step(nodes, step.is_native)
+        for step in steps
+        for nodes in ([step.nodes] if step in kept else [[node] for node in step.nodes])
+    ]
 
 
 def _connect(tape: Tape, steps: list[Step]) -> None:
     """Fill in what each step reads from, and writes to, memory."""
     stored = set(tape.outputs)
     for step in steps:
-        inside, last = set(step.nodes), step.nodes[-1]
-        sources = (
-            last.inputs[1:] if last.op.overwrites else [s for n in step.nodes for s in n.inputs]
-        )
-        step.reads = [source for source in dict.fromkeys(sources) if source not in inside]
-        stored.update([operand(source).node for source in step.reads])
+        last = step.nodes[-1]
+        sources = [source for node in step.nodes for source in node.inputs]
         if last.op.overwrites:
-            stored.add(last.inputs[0])
+            stored.add(sources.pop(-len(last.inputs)))
+        if loop_shape(last) is not None:
+            inside = set(step.nodes)
+            sources = [source for source in dict.fromkeys(sources) if source not in inside]
+        step.reads = sources
+        stored.update(map(base_of, step.reads))
     picks = {(n.inputs[0], n.params["index"]): n for n in tape.nodes if n.op is PICK}
     for step in steps:
         last = step.nodes[-1]
@@ -130,13 +121,21 @@ def _connect(tape: Tape, steps: list[Step]) -> None:
 
 def last_reads(steps: list[Step]) -> dict[Node, int]:
     """Return the last step that reads each buffer as an operand."""
-    return {operand(source).node: at for at, step in enumerate(steps) for source in step.reads}
+    return {base_of(source): at for at, step in enumerate(steps) for source in step.reads}
 
 
 def schedule(tape: Tape, is_native: Callable[[Node], bool]) -> Schedule:
     """Return the steps of an optimised tape. Only nodes that `is_native` accepts are fused."""
-    fused = _fuse(tape, is_native)
-    _connect(tape, fused)
+    with collector_paused(tape):
+        steps = [Step(nodes, is_native(nodes[-1])) for nodes in fuse(tape, is_native)]
+        _connect(tape, steps)
+        if plainer := _without_rare_kernels(steps):
+            _connect(tape, steps := plainer)
+        return _in_place(tape, steps, is_native)
+
+
+def _in_place(tape: Tape, fused: list[Step], is_native: Callable[[Node], bool]) -> Schedule:
+    """Give each update the buffer of its root, or of a copy where the old value is still needed."""
     last_read, outputs = last_reads(fused), set(tape.outputs)
     last_update = {
         s.nodes[-1].inputs[0]: at for at, s in enumerate(fused) if s.nodes[-1].op.overwrites
@@ -146,7 +145,8 @@ def schedule(tape: Tape, is_native: Callable[[Node], bool]) -> Schedule:
         update = step.nodes[-1]
         if update.op.overwrites:
             root = update.inputs[0]
-            is_needed = last_read.get(root, -1) >= at or last_update[root] > at or root in outputs
+            free_from = last_read.get(root, -1) + (not (step.is_native and writes_one(update)))
+            is_needed = free_from > at or last_update[root] > at or root in outputs
             if is_needed or root.op in (INPUT, CONSTANT):
                 result.steps.append(copy_step(root, is_native))
                 root = result.steps[-1].writes[0]

@@ -80,6 +80,7 @@ def check_products(sizes, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_small_products_of_ragged_sizes_and_any_strides(dtype, each_compiler, poisoned_pool):
     sizes = [(1, 1, 1), (8, 16, 4), (13, 35, 7), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0)]
+    sizes += [(9, 1, 77), (1, 1, 64)]
     assert "ta_blas" not in check_products(sizes, dtype)
 
 
