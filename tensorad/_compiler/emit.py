@@ -217,6 +217,8 @@ def _fused(kernel: Kernel, step: Step) -> None:
             text = _expression(
                 node.op, values, [source.dtype for source in node.inputs], node.dtype
             )
+            if node.op.name == "power" and not node.inputs[1].shape:  # as NumPy, for -inf's sake
+                text = f"{values[1]} == 0.5 ? sqrt{_suffix(node.dtype)}({values[0]}) : {text}"
             kind = "int" if node.dtype.kind == "b" else _type(node.dtype)  # gcc vectorises this
             kernel.line(f"const {kind} {names[node]} = {text};")
     for node, element in zip(step.writes, elements[len(step.reads) :]):

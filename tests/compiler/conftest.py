@@ -1,5 +1,8 @@
 """Fixtures for the compiler's tests."""
 
+import os
+import shutil
+
 import pytest
 
 from tensorad._compiler import function, passes, toolchain
@@ -36,4 +39,16 @@ def c_compiler():
 def backend(request):
     if request.param == "native":
         request.getfixturevalue("c_compiler")
+    return request.param
+
+
+@pytest.fixture(params=["gcc", "clang", "gcc -mno-avx"])
+def each_compiler(request, monkeypatch):
+    """The last builds as for a processor with narrow vectors and no fused multiply-add."""
+    name, *flags = request.param.split()
+    if flags and os.uname().machine != "x86_64":
+        pytest.skip("the flag is for x86")
+    if not shutil.which(name):
+        missing(f"needs {name}")
+    monkeypatch.setenv("CC", request.param)
     return request.param

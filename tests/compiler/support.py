@@ -1,10 +1,13 @@
 """What several of the compiler's tests use."""
 
+from unittest import mock
+
 import numpy as np
 
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad import nn, optim
+from tensorad._compiler import native
 
 
 def replayed(f, *args, backend="native"):
@@ -14,6 +17,13 @@ def replayed(f, *args, backend="native"):
     result = compiled(*args)
     assert compiled.stats.replays == 1
     return result
+
+
+def program(f, *args):
+    """Return the program that the native executor is given for a call of `f`."""
+    with mock.patch.object(native, "Listing", wraps=native.Listing) as listing:
+        ta.compile(f, backend="native")(*args)
+    return listing.call_args.args[0]
 
 
 def counts(compiled):
@@ -53,3 +63,30 @@ def state_of(model, opt):
 def assert_all_close(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+
+
+def check_products(sizes, dtype):
+    def products(pairs):
+        return [
+            (
+                a @ b,
+                at.T @ b,
+                a @ bt.T,
+                at.T @ bt.T,
+                a[::-1, ::2] @ b[::2, ::-1],
+                a[1:, 1:] @ b[1:, 1:],
+            )
+            for a, b, at, bt in pairs
+        ]
+
+    rng = np.random.default_rng(0)
+    # Small integers make every sum exact, in whatever order it is taken.
+    pairs = [
+        [rng.integers(-4, 5, shape).astype(dtype) for shape in [(m, k), (k, n)]]
+        for m, n, k in sizes
+    ]
+    pairs = [(a, b, a.T.copy(), b.T.copy()) for a, b in pairs]
+    for ours, theirs in zip(replayed(products, pairs), products(pairs), strict=True):
+        for product, expected in zip(ours, theirs, strict=True):
+            np.testing.assert_array_equal(product.numpy(), expected, strict=True)
+    return ta.compile(products).source(pairs)

@@ -1,7 +1,6 @@
 """The hand-written C, and what happens when the C compiler or its cache lets us down."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -10,21 +9,17 @@ import pytest
 
 import tensorad as ta
 from tensorad._compiler import emit
-from tests.compiler.support import assert_all_close, batches, counts, replayed, state_of, trainer
-from tests.tools import missing
+from tests.compiler.support import (
+    assert_all_close,
+    batches,
+    check_products,
+    counts,
+    replayed,
+    state_of,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture(params=["gcc", "clang", "gcc -mno-avx"])
-def each_compiler(request, monkeypatch):
-    """The last builds as for a processor with narrow vectors and no fused multiply-add."""
-    name, *flags = request.param.split()
-    if flags and os.uname().machine != "x86_64":
-        pytest.skip("the flag is for x86")
-    if not shutil.which(name):
-        missing(f"needs {name}")
-    monkeypatch.setenv("CC", request.param)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -48,33 +43,6 @@ def test_exp_log_and_tanh_are_within_4_ulp(dtype, each_compiler):
         np.testing.assert_array_equal(ours[~finite], rounded[~finite])
         np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
         assert np.max(np.abs(ours - exact)[finite] / np.spacing(np.abs(rounded[finite]))) <= 4
-
-
-def check_products(sizes, dtype):
-    def products(pairs):
-        return [
-            (
-                a @ b,
-                at.T @ b,
-                a @ bt.T,
-                at.T @ bt.T,
-                a[::-1, ::2] @ b[::2, ::-1],
-                a[1:, 1:] @ b[1:, 1:],
-            )
-            for a, b, at, bt in pairs
-        ]
-
-    rng = np.random.default_rng(0)
-    # Small integers make every sum exact, in whatever order it is taken.
-    pairs = [
-        [rng.integers(-4, 5, shape).astype(dtype) for shape in [(m, k), (k, n)]]
-        for m, n, k in sizes
-    ]
-    pairs = [(a, b, a.T.copy(), b.T.copy()) for a, b in pairs]
-    for ours, theirs in zip(replayed(products, pairs), products(pairs), strict=True):
-        for product, expected in zip(ours, theirs, strict=True):
-            np.testing.assert_array_equal(product.numpy(), expected, strict=True)
-    return ta.compile(products).source(pairs)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

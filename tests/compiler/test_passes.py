@@ -4,21 +4,19 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tensorad._compiler.tape import Tape, validate
-from tests.compiler.support import replayed
+import tensorad.numpy as tnp
+from tensorad._backend.cpu import CPU
+from tensorad._compiler.passes import merge_duplicates
+from tensorad._compiler.tape import INPUT, Builder, Tape, validate
+from tensorad._core.op import OPS
+from tensorad._ops.pointwise import scale
+from tests.compiler.support import program, replayed
 
 X = np.linspace(0.5, 2, 12).reshape(3, 4)
 
 
 def names(f, *args):
     return [node.op.name for node in ta.compile(f).tape(*args or [X])]
-
-
-def program(f, *args):
-    compiled = ta.compile(f, backend="native")
-    compiled(*args)
-    ((plan,),) = compiled._plans.values()
-    return plan.executor.program
 
 
 def test_common_subexpressions_are_merged():
@@ -71,6 +69,97 @@ def test_simplifications_keep_nan_and_infinity(backend):
     x = np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, -2.0])
     for ours, theirs in zip(replayed(f, x, backend=backend), f(x), strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs)
+
+
+AWKWARD = np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, -2.0])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("factor", "ops"),
+    [
+        (0.0, ["view", "copy"]),
+        (np.zeros(6), ["view", "copy"]),
+        (-2.5, ["multiply"]),
+        (np.arange(1.0, 7), ["multiply"]),
+        (np.arange(6.0), ["scale"]),
+        (np.inf, ["scale"]),
+        (np.nan, ["scale"]),
+    ],
+)
+def test_scale_by_a_constant(factor, ops, backend):
+    expected = np.where((factor == 0) | (AWKWARD == 0), 0, factor * AWKWARD)
+    for f in (lambda x: scale(factor, x), lambda x: scale(x, factor)):
+        assert names(f, AWKWARD) == ops
+        np.testing.assert_array_equal(replayed(f, AWKWARD, backend=backend).numpy(), expected)
+
+
+def test_a_zero_cotangent_removes_the_work_behind_it():
+    f = ta.grad(lambda x: (ta.exp(ta.sin(x)) * ta.zeros((30, 40))).sum())
+    assert set(names(f, np.ones((30, 40)))) <= {"view", "copy", "sum"}
+
+
+def test_work_on_a_broadcast_is_done_once(backend):
+    def f(xp, row, column):
+        wide = xp.exp(xp.broadcast_to(row, (30, 40)) * xp.full((30, 40), 2.0)).astype("f")
+        return wide + xp.sin(xp.broadcast_to(column, (30, 40)))
+
+    row, column = np.linspace(0, 1, 40), np.linspace(0, 1, 30)[:, None]
+    tape = ta.compile(f).tape(ta, row, column)
+    assert [node.op.name for node in tape if node.shape == (30, 40)] == ["add"]
+    ours = replayed(f, ta, row, column, backend=backend).numpy()
+    np.testing.assert_allclose(ours, f(np, row, column), 1e-7, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_power_of_minus_infinity_is_numpys_for_any_form_of_exponent(backend):
+    def f(x, half):
+        return x**0.5, x ** np.full(6, 0.5), x**half
+
+    for ours, theirs in zip(replayed(f, AWKWARD, 0.5, backend=backend), f(AWKWARD, 0.5)):
+        np.testing.assert_array_equal(ours.numpy(), theirs)
+
+
+def test_the_gradient_of_a_summed_product_multiplies_only_vectors(backend):
+    f = ta.grad(lambda a, b: (a.T @ b + a @ b.T).sum(), (0, 1))
+    a, b = np.random.default_rng(0).normal(size=(2, 20, 20))
+    shapes = [node.shape for node in ta.compile(f).tape(a, b) if node.op.name == "matmul"]
+    assert shapes and all(1 in shape for shape in shapes)
+    for ours, other in zip(replayed(f, a, b, backend=backend), (b, a), strict=True):
+        np.testing.assert_allclose(ours.numpy(), other.sum(1)[:, None] + other.sum(0), atol=1e-13)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (), (2, 1, 3), (1, 3, 3)])
+def test_a_product_with_a_broadcast_keeps_nan_and_infinity(shape, backend):
+    def f(xp, small, b):
+        a = xp.broadcast_to(small, (2, 3, 3))
+        return a @ b, b @ a, a @ b.T, b @ a.mT, a @ a, a[0] @ b, b @ a[0]
+
+    small = np.resize([np.inf, 0.0, 2.0, 1.0], shape)
+    b = np.array([[2, 1, np.inf], [-1, 1, 1], [1, 1, 0]])  # inf * (2 - 1 + 1) would not be NaN
+    for ours, theirs in zip(replayed(f, ta, small, b, backend=backend), f(np, small, b)):
+        np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+def test_parameters_that_are_merely_equal_are_not_merged():
+    builder = Builder()
+    x = builder.add(INPUT, (), {}, (), X.dtype, CPU)
+    tags = [1, True, 1.0, 0.0, -0.0, (0.0,), (-0.0,), np.float32(0), -np.float32(0), 0j, -0j, 1]
+    nodes = [builder.add(OPS["exp"], (x,), {"tag": tag}, (), X.dtype, CPU) for tag in tags]
+    assert len(merge_duplicates(Tape(builder.nodes, [x], nodes))) == len(tags) - 1
+
+
+def test_adding_booleans_at_indices_gives_booleans(backend):
+    def f(flags, index):
+        flags = flags.copy()
+        tnp.add.at(flags, index, True)
+        return flags.astype(int)
+
+    flags, index = np.array([True, False, False]), np.array([0, 1, 1])
+    ours = replayed(f, flags, index, backend=backend)
+    np.add.at(flags, index, True)
+    assert ours.tolist() == flags.astype(int).tolist()
 
 
 def test_a_chain_and_its_reduction_are_one_kernel_with_no_temporary(c_compiler):
