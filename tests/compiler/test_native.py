@@ -1,14 +1,16 @@
 """The hand-written C, and what happens when the C compiler or its cache lets us down."""
 
 import os
+import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorad as ta
-from tensorad._compiler import emit
+from tensorad._compiler import emit, toolchain
 from tests.compiler.support import (
     assert_all_close,
     batches,
@@ -18,6 +20,7 @@ from tests.compiler.support import (
     state_of,
     trainer,
 )
+from tests.tools import missing
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -82,6 +85,20 @@ def check_trains(**options):
 
 def test_each_compiler_builds_a_training_step(each_compiler):
     check_trains(backend="native")
+
+
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", "arm64-apple-macos", "riscv64-linux-gnu"])
+def test_the_source_builds_for_other_processors(target, c_compiler, tmp_path):
+    """It includes no header, so clang needs nothing of the target's to build it. It is not run."""
+    if not shutil.which("clang"):
+        missing("needs clang")
+    with mock.patch.object(toolchain, "load", wraps=toolchain.load) as load:
+        check_trains(backend="native")
+    (units,) = load.call_args.args
+    assert len(units) == 2  # the kernels and the products
+    for unit in units:
+        command = ["clang", f"--target={target}", "-Werror", "-fopenmp-simd", "-c", "-x", "c", "-"]
+        subprocess.run(command, input=unit.source.encode(), cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(

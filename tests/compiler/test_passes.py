@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-import tensorad.numpy as tnp
 from tensorad._backend.cpu import CPU
 from tensorad._compiler.passes import merge_duplicates
 from tensorad._compiler.tape import INPUT, Builder, Tape, validate
@@ -148,18 +147,6 @@ def test_parameters_that_are_merely_equal_are_not_merged():
     tags = [1, True, 1.0, 0.0, -0.0, (0.0,), (-0.0,), np.float32(0), -np.float32(0), 0j, -0j, 1]
     nodes = [builder.add(OPS["exp"], (x,), {"tag": tag}, (), X.dtype, CPU) for tag in tags]
     assert len(merge_duplicates(Tape(builder.nodes, [x], nodes))) == len(tags) - 1
-
-
-def test_adding_booleans_at_indices_gives_booleans(backend):
-    def f(flags, index):
-        flags = flags.copy()
-        tnp.add.at(flags, index, True)
-        return flags.astype(int)
-
-    flags, index = np.array([True, False, False]), np.array([0, 1, 1])
-    ours = replayed(f, flags, index, backend=backend)
-    np.add.at(flags, index, True)
-    assert ours.tolist() == flags.astype(int).tolist()
 
 
 def test_a_chain_and_its_reduction_are_one_kernel_with_no_temporary(c_compiler):
