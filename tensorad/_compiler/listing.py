@@ -51,10 +51,9 @@ class Listing:
         self._bodies: list[str] = []
         self._variants = self._share([step for step in program.steps if step.is_native])
         self.stretches: list[np.ndarray | list[Step]] = [
-            self._table(list(steps)) if is_native else list(steps)
+            self.table(list(steps)) if is_native else list(steps)
             for is_native, steps in groupby(program.steps, attrgetter("is_native"))
         ]
-        self._variants.clear()
 
     def _share(self, steps: list[Step]) -> dict[Step, _Variant]:
         """Write the kernels, and return the one that serves each step."""
@@ -86,7 +85,8 @@ class Listing:
         lines.append("".join(piece + size for piece, size in zip(text, [*sizes, ""])))
         self._bodies.append("\n".join([*lines, f"    return row + {start + len(varying)};"]))
 
-    def _table(self, steps: list[Step]) -> np.ndarray:
+    def table(self, steps: list[Step]) -> np.ndarray:
+        """Return the table that runs these native steps of the program."""
         table: list[int] = []
         for step in steps:
             variant, last, start = self._variants[step], step.nodes[-1], len(table)

@@ -20,6 +20,7 @@ from tensorad._compiler.errors import ToolchainError
 from tensorad._compiler.listing import Listing
 from tensorad._compiler.placement import Program, nbytes
 from tensorad._compiler.replay import Arenas, Executor, Stage
+from tensorad._compiler.schedule import Step
 from tensorad._compiler.tape import CONSTANT
 
 __all__ = ["Listing", "NativeExecutor"]
@@ -94,17 +95,33 @@ class NativeExecutor(Executor):
                 packed[offset : offset + nbytes(node)] = node.params["value"].tobytes()
 
     def _bind(self, arenas: Arenas) -> Stage:
+        return self._stage(self._listing.stretches, arenas)
+
+    def _bind_steps(self, arenas: Arenas) -> list[tuple[str, Stage]]:
+        """Return each step alone as a stage, after the name of the code that runs it."""
+
+        def alone(step: Step) -> tuple[str, Stage]:
+            if not step.is_native:
+                return "numpy", self._library_calls([step], arenas)
+            table = self._listing.table([step])
+            return f"k{table[0]}", self._stage([table], arenas)
+
+        return list(map(alone, self.program.steps))
+
+    def _stage(self, stretches: Sequence[np.ndarray | list[Step]], arenas: Arenas) -> Stage:
         walk, constants = self._walk, self._packed
         arena = arenas.get(CPU, constants)
-        parts: list[Any] = [
-            self._library_calls(part, arenas) if isinstance(part, list) else part.ctypes.data
-            for part in self._listing.stretches
+        parts: list[tuple[int, Any]] = [  # a table is held for the sake of its address
+            (0, self._library_calls(part, arenas))
+            if isinstance(part, list)
+            else (part.ctypes.data, part)
+            for part in stretches
         ]
 
         def stage(arrays: Sequence[Array]) -> bool:
             held = (constants, arena, *arrays)
-            for part in parts:
-                if walk(part, id(held) + _ITEMS_FIELD) if type(part) is int else not part(arrays):
+            for address, part in parts:
+                if walk(address, id(held) + _ITEMS_FIELD) if address else not part(arrays):
                     return False
             return True
 
