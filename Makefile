@@ -21,6 +21,7 @@ bench: $(VENV)/bench.installed
 
 docs: $(VENV)/test.installed
 	PYTHONUTF8=1 $(BIN)/python docs/list_functions.py > docs/functions.md
+	PYTHONUTF8=1 $(BIN)/python docs/refresh_outputs.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -96,9 +96,7 @@ def grad(
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None.")
     roots: list[Any] = [output._node for output in outputs]
     nodes = sorted(ancestors(roots), key=by_serial)
-    if any(
-        node.op.name == "entry" for node in nodes
-    ):  # a replay's argument may have other ancestors
+    if any(node.op.name == "entry" for node in nodes):  # its ancestors may differ in a replay
         for reader in current_mode().readers:
             reader.escaped(outputs[0], "autograd.grad through a graph begun outside it")
     known = dict.fromkeys(nodes)

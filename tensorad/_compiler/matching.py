@@ -63,7 +63,7 @@ def converted(rehearsal: Rehearsal, arguments: Arguments) -> Arguments:
         else:
             leaves.append(_like(before, leaf))
     args, kwargs = unflatten(structure, leaves)
-    return Arguments(args, kwargs, current_mode().grad)
+    return Arguments(args, kwargs, current_mode().grad, arguments.variables)
 
 
 def difference(rehearsal: Rehearsal, arguments: Arguments) -> str:

@@ -19,7 +19,7 @@ from tensorad._compiler.placement import place
 from tensorad._compiler.plan import MISS, Plan, whole_tape
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Handle
-from tensorad._compiler.rehearsal import Rehearsal
+from tensorad._compiler.rehearsal import Rehearsal, variable_name
 from tensorad._compiler.schedule import schedule
 from tensorad._compiler.text import Ending, Text
 from tensorad._core.mode import current_mode
@@ -91,10 +91,16 @@ class Playback:
                 parts.append(view_text(name, node.shape, leaf.view[0]) if leaf.view else name)
             return f"{start} {', '.join(parts)}".rstrip(), used
 
-        effects = rehearsal.effects
+        effects, variables = rehearsal.effects, rehearsal.arguments.variables
         return [
             *[ending(f"{inputs[slot]}[...] =", [Handle(slot)]) for slot in effects.written],
             *[ending(f"{inputs[slot]}.grad =", [grad]) for slot, grad in effects.grads_set],
+            *[
+                ending(
+                    f"{variable_name(variables.index(v)) if v in variables else v.key} =", leaves
+                )
+                for v, leaves, _ in effects.assigned
+            ],
             ending("return", rehearsal.results),
         ]
 
@@ -132,7 +138,10 @@ class Playback:
             raise RuntimeError(
                 "tape: a replay cannot be transformed or recorded. Pass the function itself."
             )
-        arguments = Arguments(args, kwargs, mode.grad)
+        arguments = Arguments(args, kwargs, mode.grad, self._rehearsal.arguments.variables)
+        for value in arguments.inputs:
+            if isinstance(value, Tensor) and value._is_carried():
+                raise RuntimeError("tape: an argument belongs to a transform. Call the function.")
         if arguments.key != self._rehearsal.arguments.key:
             arguments = converted(self._rehearsal, arguments)
         if arguments.key != self._rehearsal.arguments.key or arguments.needs_graph:

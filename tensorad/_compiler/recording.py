@@ -143,11 +143,15 @@ class Recording:
             self.result = self._function(*args, **kwargs)
         accept(self)
 
-    def rehearse(self) -> None:
-        """Record the call, and leave all that it can reach as it was."""
+    def rehearse(self) -> list[Variable]:
+        """Record the call, and leave all that it can reach as it was.
+
+        Return the variables that it must be given, because it has put new tensors in them.
+        """
         try:
             if self.refusal is None:
                 self._record()
+            return self.environment.rebound() if self.changed_state else []
         finally:
             self._undo()
             self._clean_up()

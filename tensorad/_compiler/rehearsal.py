@@ -13,6 +13,7 @@ from tensorad._compiler.arguments import Arguments, holds_only_data
 from tensorad._compiler.notation import argument_text
 from tensorad._compiler.recording import Effects, Handle, Recording
 from tensorad._compiler.tape import expect
+from tensorad._compiler.variable import Variable
 from tensorad._core.frames import users_frame
 from tensorad._core.mode import current_mode, no_grad
 from tensorad._core.node import can_differentiate
@@ -49,6 +50,11 @@ def _cut_from_graph(f: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
     return cut
 
 
+def variable_name(number: int) -> str:
+    """Return what a listing calls a variable that the function gives new tensors."""
+    return f"state{number}"
+
+
 def _leaf_names(f: Callable[..., Any], arguments: Arguments) -> list[str]:
     """Return a name for each leaf of the arguments: that of its parameter, where there is one."""
     parameters: list[str] = []
@@ -57,7 +63,8 @@ def _leaf_names(f: Callable[..., Any], arguments: Arguments) -> list[str]:
         parameters = [p.name for p in signature if p.kind <= p.POSITIONAL_OR_KEYWORD]
     parameters += [f"x{at}" for at in range(len(parameters), len(arguments.args))]
     names: list[str] = []
-    for name, value in [*zip(parameters, arguments.args), *arguments.kwargs.items()]:
+    state = [(variable_name(at), v.get()) for at, v in enumerate(arguments.variables)]
+    for name, value in [*zip(parameters, arguments.args), *arguments.kwargs.items(), *state]:
         while re.fullmatch(r"[vc]\d+", name) or name in names:  # the tape's own names
             name += "_"
         leaves, structure = flatten(value, holds_only_data)
@@ -77,13 +84,16 @@ class Rehearsal:
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.grad, self.backend = current_mode().grad, current_backend()
-        self.arguments = Arguments(args, kwargs, self.grad)
-        self.structure = structure_of(self.arguments)
-        self.forms = list(map(argument_text, self.arguments.leaves))
-        self.recording = Recording(_cut_from_graph(f), self.arguments)
         self.lines: dict[int, str] = {}
         """The user's line for each guard, by the id of its `params`, which the passes keep."""
-        self._rehearse()
+        variables: tuple[Variable, ...] = ()
+        for _ in range(2):  # the first time shows which variables it gives new tensors
+            self.arguments = Arguments(args, kwargs, self.grad, variables)
+            self.recording = Recording(_cut_from_graph(f), self.arguments)
+            if not (variables := tuple(self._rehearse())):
+                break
+        self.structure = structure_of(self.arguments)
+        self.forms = list(map(argument_text, self.arguments.leaves))
         if self.recording.effects is None:
             raise RuntimeError(
                 f"record: the function has no tape, because {self.recording.refusal}."
@@ -92,7 +102,7 @@ class Rehearsal:
         self.results: list[Handle | Any] = self.effects.results[:-1]
         self.leaf_names = _leaf_names(f, self.arguments)
 
-    def _rehearse(self) -> None:
+    def _rehearse(self) -> list[Variable]:
         recorder = self.recording.recorder
         branched = recorder.branched
 

@@ -4,27 +4,25 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorad as ta
-from tensorad._compiler import emit
-from tests.compiler.support import assert_all_close, batches, counts, replayed, state_of, trainer
+from tensorad._compiler import emit, toolchain
+from tests.compiler.support import (
+    assert_all_close,
+    batches,
+    check_products,
+    counts,
+    replayed,
+    state_of,
+    trainer,
+)
 from tests.tools import missing
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture(params=["gcc", "clang", "gcc -mno-avx"])
-def each_compiler(request, monkeypatch):
-    """The last builds as for a processor with narrow vectors and no fused multiply-add."""
-    name, *flags = request.param.split()
-    if flags and os.uname().machine != "x86_64":
-        pytest.skip("the flag is for x86")
-    if not shutil.which(name):
-        missing(f"needs {name}")
-    monkeypatch.setenv("CC", request.param)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -50,36 +48,10 @@ def test_exp_log_and_tanh_are_within_4_ulp(dtype, each_compiler):
         assert np.max(np.abs(ours - exact)[finite] / np.spacing(np.abs(rounded[finite]))) <= 4
 
 
-def check_products(sizes, dtype):
-    def products(pairs):
-        return [
-            (
-                a @ b,
-                at.T @ b,
-                a @ bt.T,
-                at.T @ bt.T,
-                a[::-1, ::2] @ b[::2, ::-1],
-                a[1:, 1:] @ b[1:, 1:],
-            )
-            for a, b, at, bt in pairs
-        ]
-
-    rng = np.random.default_rng(0)
-    # Small integers make every sum exact, in whatever order it is taken.
-    pairs = [
-        [rng.integers(-4, 5, shape).astype(dtype) for shape in [(m, k), (k, n)]]
-        for m, n, k in sizes
-    ]
-    pairs = [(a, b, a.T.copy(), b.T.copy()) for a, b in pairs]
-    for ours, theirs in zip(replayed(products, pairs), products(pairs), strict=True):
-        for product, expected in zip(ours, theirs, strict=True):
-            np.testing.assert_array_equal(product.numpy(), expected, strict=True)
-    return ta.compile(products).source(pairs)
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_small_products_of_ragged_sizes_and_any_strides(dtype, each_compiler, poisoned_pool):
     sizes = [(1, 1, 1), (8, 16, 4), (13, 35, 7), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0)]
+    sizes += [(9, 1, 77), (1, 1, 64)]
     assert "ta_blas" not in check_products(sizes, dtype)
 
 
@@ -113,6 +85,20 @@ def check_trains(**options):
 
 def test_each_compiler_builds_a_training_step(each_compiler):
     check_trains(backend="native")
+
+
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", "arm64-apple-macos", "riscv64-linux-gnu"])
+def test_the_source_builds_for_other_processors(target, c_compiler, tmp_path):
+    """It includes no header, so clang needs nothing of the target's to build it. It is not run."""
+    if not shutil.which("clang"):
+        missing("needs clang")
+    with mock.patch.object(toolchain, "load", wraps=toolchain.load) as load:
+        check_trains(backend="native")
+    (units,) = load.call_args.args
+    assert len(units) == 2  # the kernels and the products
+    for unit in units:
+        command = ["clang", f"--target={target}", "-w", "-fopenmp-simd", "-c", "-x", "c", "-"]
+        subprocess.run(command, input=unit.source.encode(), cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(

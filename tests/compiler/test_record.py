@@ -379,3 +379,16 @@ def test_a_long_tape_is_read_and_replayed_without_recursion():
     tape = ta.record(f, ta.zeros(()))
     assert len(list(tape)) == len(str(tape).splitlines()) - 2 == tape.to_dot().count("->") - 1
     assert tape(ta.ones(())).item() == len(tape) + 1 == 3001
+
+
+def test_a_tape_of_a_function_that_rebinds_a_tensor():
+    state = {"total": ta.zeros(2)}
+
+    def step(x):
+        state["total"] = state["total"] + x
+        return state["total"].sum()
+
+    for tape in (ta.record(step, ta.ones(2)), ta.compile(step).tape(ta.ones(2))):
+        state["total"] = ta.zeros(2)
+        assert "state0 = v0" in str(tape) and [tape(ta.ones(2)).item() for _ in "abc"] == [2, 4, 6]
+        assert state["total"].tolist() == [3, 3]
