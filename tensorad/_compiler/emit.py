@@ -21,7 +21,7 @@ from tensorad._core.node import Node
 from tensorad._core.op import OPS, Op
 from tensorad._ops.gather import gather, index_shape
 from tensorad._ops.matmul import matmul_op
-from tensorad._ops.pointwise import OPERAND_NAMES, Elementwise
+from tensorad._ops.pointwise import OPERAND_NAMES, Elementwise, copy
 from tensorad._ops.reduction import ArgExtreme, Reduction, spread
 from tensorad._ops.views import Update
 
@@ -138,6 +138,19 @@ def _expression(
     return f"({text}) != 0" if result.kind == "b" else text
 
 
+def _value(node: Node, values: Sequence[str]) -> str:
+    """Return the expression for an elementwise node, given those for its inputs."""
+    assert isinstance(node.op, Elementwise)
+    first = node.inputs[0].dtype
+    text = _expression(node.op, values, [source.dtype for source in node.inputs], node.dtype)
+    if node.op.name == "power" and not node.inputs[1].shape:  # as NumPy does, which -inf can tell
+        return f"{values[1]} == 0.5 ? sqrt{_suffix(first)}({values[0]}) : {text}"
+    if node.op is copy and first.kind == "f" and node.dtype.kind in "iu":
+        # gcc 12.2 takes (double)(int)x for trunc(x), and would make -0.0 of -0.5.
+        return f"trunc{_suffix(first)}({text}) + 0"
+    return text
+
+
 def _fold(node: Node, total: str, value: str) -> str:
     """Return the statement by which a reduction or an update takes `value` into `total`."""
     assert isinstance(node.op, Reduction | Update)
@@ -214,13 +227,8 @@ def _fused(kernel: Kernel, step: Step) -> None:
                 kernel.line(
                     f"failed |= {node.op.c_fails.format(**dict(zip(OPERAND_NAMES, values)))};"
                 )
-            text = _expression(
-                node.op, values, [source.dtype for source in node.inputs], node.dtype
-            )
-            if node.op.name == "power" and not node.inputs[1].shape:  # as NumPy, for -inf's sake
-                text = f"{values[1]} == 0.5 ? sqrt{_suffix(node.dtype)}({values[0]}) : {text}"
             kind = "int" if node.dtype.kind == "b" else _type(node.dtype)  # gcc vectorises this
-            kernel.line(f"const {kind} {names[node]} = {text};")
+            kernel.line(f"const {kind} {names[node]} = {_value(node, values)};")
     for node, element in zip(step.writes, elements[len(step.reads) :]):
         if isinstance(node.op, Elementwise):
             kernel.line(f"{element} = {names[node]};")

@@ -18,6 +18,7 @@ from tensorad._compiler.tape import CONSTANT, Builder, Tape, expect, rewrite
 from tensorad._core.node import Node
 from tensorad._core.op import OPS, Op
 from tensorad._ops.creation import Alias
+from tensorad._ops.gather import survives
 from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import Elementwise, broadcast_shapes, copy, scale
 from tensorad._ops.reduction import Reduction
@@ -70,6 +71,8 @@ class _Rules:
             return inputs[0] if isinstance(op, Alias) else self._elementwise(node, inputs)
         if op is matmul_op:
             return self._product(node, *inputs)
+        if op is survives and prod(node.shape) <= 1:  # a lone write is the last one
+            return builder.constant(np.ones(node.shape, bool), node.backend)
         if op.overwrites:
             inputs = (self._stored(inputs[0], node.inputs[0]), *inputs[1:])
             self._overwritten.add(inputs[0])

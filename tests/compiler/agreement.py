@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import Phase, given, reject, seed, settings
 
 import tensorad as ta
-from tests.compiler.programs import programs
+from tests.compiler.programs import GRADIENTS, programs
 from tests.core.strategies import QUICK
 
 CALLS = (0, 1, 2, 0, 2)  # whose arguments; a path is recorded once, so some calls must replay
@@ -30,7 +30,7 @@ def outcome(function, arrays, device="cpu"):
 
 
 def assert_agree(actual, expected, tolerance):
-    """NaN, infinities, integers, shapes and dtypes must be the same, and the rest close."""
+    """NaN, infinities, signs of zeros, integers, shapes and dtypes are equal, the rest close."""
     assert actual.error is expected.error
     for number, (ours, theirs) in enumerate(zip(actual.arrays, expected.arrays, strict=True)):
         label = f"array {number} of the gradients, values and arguments"
@@ -39,6 +39,9 @@ def assert_agree(actual, expected, tolerance):
             continue
         largest = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=1))
         np.testing.assert_allclose(ours, theirs, 0, tolerance * largest, True, label, strict=True)
+        if number >= GRADIENTS:  # the sign of a zero derivative is not defined
+            zeros = (ours == 0) & (theirs == 0)
+            np.testing.assert_array_equal(np.signbit(ours[zeros]), np.signbit(theirs[zeros]), label)
 
 
 def is_ill_conditioned(program, arrays, expected):
@@ -50,9 +53,8 @@ def is_ill_conditioned(program, arrays, expected):
             return x
         signs = rng.choice([-1, 1], x.shape)
         nearby = (1 + 4 * np.finfo(x.dtype).eps * signs).astype(x.dtype)
-        zero = ta.stop_gradient(x)
-        flipped = -(zero - x)  # the other zero, with the same derivative
-        return ta.where((x == 0) & (signs < 0), flipped, x * nearby + 0.0)
+        negative_zero = -(ta.stop_gradient(x) - x)  # with the derivative of x
+        return ta.where((x == 0) & (signs < 0), negative_zero, x * nearby + 0.0)
 
     try:
         for _ in range(8):

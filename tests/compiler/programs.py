@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import tensorad as ta
 import tensorad.numpy as tnp
 
+GRADIENTS = 3  # the first arguments are floating, and the first results are their gradients
+
 # These give the same bits in every executor. The others go through `Machine.rounded`.
 EXACT_UNARY = [
     lambda x: -x, abs, ta.sqrt, ta.square, ta.floor, ta.sign, ta.isnan, ta.isfinite, ta.logical_not,
@@ -193,7 +195,7 @@ class Program(NamedTuple):
         def function(*arguments):
             before = [x.copy() for x in arguments]
             values = [value.copy() for value in results(arguments)]
-            return [*ta.grad(loss)(before[:3], before[3:]), *values]
+            return [*ta.grad(loss)(before[:GRADIENTS], before[GRADIENTS:]), *values]
 
         return function
 
@@ -215,7 +217,7 @@ class Program(NamedTuple):
 
 @st.composite
 def programs(draw):
-    """Draw a program whose first three arguments are floating."""
+    """Draw a program that its first call can run to the end."""
     sizes = st.sampled_from([3, 4, 2, 19, 5, 3, 1, 0])
     rows, columns = draw(sizes), draw(sizes)
     shapes = st.sampled_from(

@@ -9,9 +9,6 @@ import pytest
 
 import tensorad as ta
 from tensorad._compiler import collector, passes, recorder, schedule
-from tensorad._compiler.emit import has_native_form
-from tensorad._compiler.listing import Listing
-from tensorad._compiler.placement import Destination, place
 from tests.compiler.support import counts, program, replayed
 
 pytestmark = pytest.mark.usefixtures("c_compiler")
@@ -77,7 +74,14 @@ def lookups(xp, x):
     return total
 
 
-LOOPS = [chain, long_body, ode, rosenbrock, recurrence, rows, triangle, lookups]
+def data_indices(xp, x):
+    y, places = x * 1, (x * (len(x) - 0.37)).astype(int)[::-1]
+    for i in range(len(x)):
+        y[places[i]] += xp.sin(y[places[i - 1]])
+    return y
+
+
+LOOPS = [chain, long_body, ode, rosenbrock, recurrence, rows, triangle, lookups, data_indices]
 every_loop = pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
 
 
@@ -127,7 +131,9 @@ def test_a_tape_that_never_repeats_has_a_bounded_source(monkeypatch):
     np.testing.assert_allclose(replayed(f, ta, start(3), 300).numpy(), f(np, start(3), 300))
 
 
-@pytest.mark.parametrize("loop", [rosenbrock, recurrence, rows], ids=lambda loop: loop.__name__)
+@pytest.mark.parametrize(
+    "loop", [rosenbrock, recurrence, rows, data_indices], ids=lambda loop: loop.__name__
+)
 def test_reads_and_writes_run_natively_and_in_place(loop):
     size = 60
     steps = program(with_gradient(loop), start(size)).steps
@@ -153,21 +159,21 @@ def test_a_long_sum_does_not_keep_its_terms():
 
 
 def lines_to_compile(loop, size):
-    """Count the lines of Python from tape to table. Unlike a time, that is exact."""
-    tape, lines = ta.compile(with_gradient(loop)).tape(start(size)), 0
+    """Count the lines of Python that the compiler runs. Unlike a time, that is exact."""
+    compiled, lines = ta.compile(with_gradient(loop)), 0
+    compiled.source(start(10))  # what is done on first use does not count
 
     def count(frame, event, argument):
         nonlocal lines
+        if frame.f_globals.get("__package__") != passes.__package__:
+            return None
         lines += 1
         return count
 
     tracer = sys.gettrace()
     sys.settrace(count)
     try:
-        tape = passes.optimize(tape)
-        destinations = [Destination(1 + number, False) for number in range(2)]
-        plan = schedule.schedule(tape, has_native_form)
-        Listing(place(tape, plan, destinations, has_native_form))
+        compiled.source(start(size))
     finally:
         sys.settrace(tracer)
     return lines
@@ -175,7 +181,8 @@ def lines_to_compile(loop, size):
 
 @pytest.mark.parametrize("loop", [chain, recurrence, triangle], ids=lambda loop: loop.__name__)
 def test_the_compilers_work_is_linear(loop):
-    assert lines_to_compile(loop, 200) < 11 * lines_to_compile(loop, 20)
+    short, middle, long = (lines_to_compile(loop, size) for size in (40, 80, 160))
+    assert long - middle < 2.05 * (middle - short)
 
 
 def test_past_the_limit_it_warns_once_and_runs_eagerly(monkeypatch):

@@ -73,6 +73,15 @@ def test_integer_division_never_traps(each_compiler):
     assert (quotient.tolist(), rest.tolist()) == ((x // y).tolist(), (x % y).tolist())
 
 
+def test_a_float_cast_to_an_integer_and_back_has_no_negative_zero(each_compiler):
+    def f(x):
+        return [x.astype(real).astype(whole).astype(real) for real in "fd" for whole in "il"]
+
+    x = np.array([-0.5, -0.0, 0.5, -1.5])
+    for ours, theirs in zip(replayed(f, x), f(x), strict=True):
+        assert ours.numpy().tobytes() == theirs.tobytes()
+
+
 def check_trains(**options):
     (*eager, eager_step), (*ours, step) = trainer(), trainer()
     step = ta.compile(step, **options)
