@@ -93,11 +93,18 @@ def merge_duplicates(tape: Tape) -> Tape:
     return rewrite(tape, rule)
 
 
+def _can_raise(node: Node) -> bool:
+    """Whether `node` is a guard, or an integer power, which refuses a negative exponent."""
+    if node.op.name == "power":
+        return node.dtype.kind == "i" and node.inputs[1].op is not CONSTANT
+    return node.op.is_guard
+
+
 def drop_dead(tape: Tape) -> Tape:
     """Remove what neither an output nor a guard depends on. Inputs stay."""
     live = {*tape.inputs, *tape.outputs}
     for node in reversed(tape.nodes):
-        if node in live or node.op.is_guard:
+        if node in live or _can_raise(node):
             live.add(node)
             live.update(node.inputs)
     return Tape([node for node in tape.nodes if node in live], tape.inputs, tape.outputs)

@@ -20,7 +20,7 @@ from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._ops.views import view
 
-# The longest tape. Compiling takes up to a kilobyte a node, so a longer one runs eagerly.
+# The longest tape. Compiling takes about a kilobyte a node, so a longer one runs eagerly.
 MOST_NODES = 2_000_000
 
 

@@ -34,6 +34,13 @@ def test_dead_code_goes_but_its_index_check_stays(backend):
         f(ta.tensor(X), ta.tensor([3]))
 
 
+def test_a_dead_integer_power_still_refuses_a_negative_exponent(backend):
+    f = ta.compile(lambda n: (2**n, n + 1)[1], backend=backend)
+    f(ta.tensor([2]))
+    with pytest.raises(ValueError, match="negative integer powers"):
+        f(ta.tensor([-2]))
+
+
 def test_constants_are_folded_and_views_composed():
     assert names(lambda x: x + ta.sqrt(ta.ones(4) * 4).sum()) == ["add"]
     assert names(lambda x: ta.stop_gradient(x.T).T[1:].copy()[1] + 1) == ["view", "add"]
