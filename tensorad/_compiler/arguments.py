@@ -39,6 +39,11 @@ def standing(node: Node | None) -> Any:
     return node and (node.op if node.op in (LEAF, SPENT, CLOSED) else Node)
 
 
+def kind_of(tensor: Tensor) -> int:
+    """Return what a tensor stands for, which makes a difference only if it has no axes."""
+    return ARRAY if tensor.shape else tensor._kind
+
+
 def in_graph(tensor: Tensor) -> bool:
     """Whether a tensor was computed from one that required a gradient."""
     return standing(tensor._node) is Node
@@ -77,7 +82,7 @@ class Arguments:
                 continue
             if isinstance(leaf, Tensor):
                 array = leaf._value()
-                state = standing(leaf._node), leaf._kind, leaf._view is None
+                state = standing(leaf._node), kind_of(leaf), leaf._view is None
                 if type(leaf) is not Tensor:  # a subclass may have methods and attributes
                     key.append((type(leaf), getattr(leaf, "__dict__", None) and id(leaf)))
                 key.append((array.shape, array.dtype, leaf._backend, state))

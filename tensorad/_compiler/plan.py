@@ -14,6 +14,7 @@ from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.arguments import (
     Arguments,
+    kind_of,
     stand_in,
     write_back,
     writes_are_shared,
@@ -92,7 +93,7 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
         return (tensor._view.layout,)  # its root has a signature of its own
     node = tensor._node
     state = node and (node.op is LEAF, can_differentiate(node)), tensor._is_carried()
-    return tensor._array.shape, tensor._array.dtype, tensor._backend, tensor._kind, state
+    return tensor._array.shape, tensor._array.dtype, tensor._backend, kind_of(tensor), state
 
 
 def _has_spare_grad(owner: Tensor) -> bool:

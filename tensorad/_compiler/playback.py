@@ -91,16 +91,12 @@ class Playback:
                 parts.append(view_text(name, node.shape, leaf.view[0]) if leaf.view else name)
             return f"{start} {', '.join(parts)}".rstrip(), used
 
-        effects, variables = rehearsal.effects, rehearsal.arguments.variables
+        effects = rehearsal.effects
+        named = {v: variable_name(at) for at, v in enumerate(rehearsal.arguments.variables)}
         return [
             *[ending(f"{inputs[slot]}[...] =", [Handle(slot)]) for slot in effects.written],
             *[ending(f"{inputs[slot]}.grad =", [grad]) for slot, grad in effects.grads_set],
-            *[
-                ending(
-                    f"{variable_name(variables.index(v)) if v in variables else v.key} =", leaves
-                )
-                for v, leaves, _ in effects.assigned
-            ],
+            *[ending(f"{named.get(v, v.key)} =", leaves) for v, leaves, _ in effects.assigned],
             ending("return", rehearsal.results),
         ]
 

@@ -76,7 +76,7 @@ class profile:
 
     Examples
     --------
-    >>> x = ta.ones(100, requires_grad=True)
+    >>> x = ta.ones(100).requires_grad_()
     >>> with ta.profile() as p:
     ...     ta.sin(ta.sin(x)).sum().backward()
     >>> sorted((row.kind, row.calls, row.bytes) for row in p.rows if row.name == "sin")

@@ -173,7 +173,8 @@ class _Writer:
                 f"{leaf}._node is None"
                 if value._node is None
                 else f"{name(standing)}({leaf}._node) is {name(standing(value._node))}",
-                f"{leaf}._kind == {value._kind} and {leaf}._backend is CPU and not {leaf}._marks",
+                *([] if value.shape else [f"{leaf}._kind == {value._kind}"]),
+                f"{leaf}._backend is CPU and not {leaf}._marks",
                 f"{leaf} is {name(value)}"
                 if id(value) in captured
                 else f"id({leaf}) not in {name(captured)}",
