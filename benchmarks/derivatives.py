@@ -17,6 +17,7 @@ import numpy as np
 from derivative_cases import CASES
 
 TURN_SECONDS, TURNS = 0.05, 30
+ENOUGH_SECONDS = 1  # an engine whose single calls add up to this needs no more than three turns
 
 
 def per_call(function, seconds=TURN_SECONDS):
@@ -63,6 +64,8 @@ def measure(name):
     turns = {engine: [] for engine in pipes}
     for _ in range(TURNS):
         for engine, pipe in pipes.items():
+            if len(turns[engine]) >= 3 and sum(turns[engine]) > ENOUGH_SECONDS:
+                continue
             time.sleep(0.01)  # so that the last engine's threads have stopped spinning
             pipe.send(True)
             turns[engine].append(pipe.recv())
