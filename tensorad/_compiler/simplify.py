@@ -192,6 +192,8 @@ class _Rules:
     def _power(self, base: Node, exponent: Any) -> Node | None:
         if base.dtype.kind == "c" or base.op is CONSTANT:
             return None
+        if exponent == 0:  # of NaN too. The second derivative of a square has it.
+            return self._builder.constant(np.ones((), base.dtype), base.backend)
         if exponent in (1, 2, 3, 4):
             result = base
             for _ in range(int(exponent) - 1):

@@ -203,3 +203,10 @@ def test_the_validator_finds_disorder_and_a_wrong_shape():
     tape.outputs[0].shape = (4,)
     with pytest.raises(AssertionError, match="its rule gives"):
         validate(tape)
+
+
+def test_a_power_of_zero_is_one_without_a_call():
+    f, x = ta.compile(lambda x: x**0.0, "replay"), np.array([np.nan, -np.inf, 0.0, 2.0])
+    assert "power" not in [node.op.name for node in f.tape(x)]
+    for _ in range(2):
+        np.testing.assert_array_equal(f(x).numpy(), x**0.0, strict=True)
