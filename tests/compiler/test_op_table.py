@@ -6,6 +6,7 @@ import pytest
 import tensorad as ta
 from tests.ops.record import as_tensors, assert_matches, quietly
 from tests.ops.table import RECORDS
+from tests.ops.test_derivatives import SMOOTH
 
 # NumPy compares an integer that does not fit the dtype without converting it, which C cannot.
 EAGER = {"x < -1"}
@@ -66,3 +67,21 @@ def test_the_rest_runs_eagerly_with_a_warning(record):
             values = compiled([as_tensors(args) for args in samples])
     for args, value in zip(samples, values, strict=True):
         assert_matches(value, record.expected(*args))
+
+
+@pytest.mark.parametrize("record", SMOOTH, ids=lambda record: record.name)
+def test_forward_transforms_replay(record, poisoned_pool):
+    ours, args = record.ours, next(record.smooth_samples())
+
+    def everything(args, directions):
+        batch = ta.vmap(lambda tangents: ta.jvp(ours, args, tangents)[1])(directions)
+        return batch, ta.derivatives(lambda xs: ours(*xs), args, 2)[2]
+
+    compiled = ta.compile(everything, "replay")
+    directions = [np.stack([x, 1 - x]) for x in args]
+    with quietly():
+        compiled([np.flip(x).copy() for x in args], [-each for each in directions])
+        while not compiled.stats.replays:
+            results = compiled(args := list(args), directions)
+        for result, eager in zip(results, everything(args, directions), strict=True):
+            assert_matches(result, eager.numpy())
