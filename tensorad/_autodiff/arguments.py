@@ -14,7 +14,7 @@ from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import next_serial
 from tensorad._core.protocols import mixed_devices
 from tensorad._core.tensor import Tensor, is_scalar, snapshot
-from tensorad._core.tree import Structure, flatten, leaves_along, paths, unflatten
+from tensorad._core.tree import Structure, flatten_values, leaves_along, paths, unflatten
 from tensorad._ops.creation import as_tensor, convert, identity, zeros
 
 ArgNums = int | Sequence[int]
@@ -68,7 +68,7 @@ class Inputs:
         self.tensors: list[Tensor] = []
         self._trees: list[tuple[str, Structure]] = []
         for label, tree in arguments.items():
-            leaves, structure = flatten(tree)
+            leaves, structure = flatten_values(tree)
             self._trees.append((label, structure))
             labels = paths(structure, label)
             self.tensors += [fresh_input(name, *pair, kinds) for pair in zip(leaves, labels)]
@@ -193,7 +193,7 @@ def split_aux(name: str, output: Any, has_aux: bool) -> tuple[Any, Any]:
 
 def outputs_of(name: str, output: Any, kinds: str) -> tuple[list[Tensor], Structure]:
     """Return the leaves of a function's result as tensors, whose dtypes must be of `kinds`."""
-    leaves, structure = flatten(output)
+    leaves, structure = flatten_values(output)
     tensors = []
     for leaf, label in zip(leaves, paths(structure, "the function's result")):
         tensor = as_tensor(name, leaf, *leaves) if is_array_like(leaf) else None
@@ -219,7 +219,7 @@ def fill(name: str, out: Any, result: Any) -> Any:
     """Write `result` into the arrays or tensors of `out`, once all are known to fit."""
     if out is None:
         return result
-    parts, structure = flatten(result)
+    parts, structure = flatten_values(result)
     targets = leaves_along(structure, out)
     if targets is None or any(isinstance(target, tuple | list | dict) for target in targets):
         raise ValueError(f"{name}: out= must have the structure of the result.")

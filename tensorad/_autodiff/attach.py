@@ -1,4 +1,4 @@
-"""The op that gives values a derivative rule written in Python, and the transposes of rules."""
+"""The op that gives values a derivative rule written in Python."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tensorad._autodiff.arguments import Inputs
 from tensorad._autodiff.batching import together
-from tensorad._autodiff.graph import Graph, spec_of
-from tensorad._autodiff.reverse import zeros_for
+from tensorad._autodiff.graph import spec_of
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
-from tensorad._core.level import Level
+from tensorad._core.mode import current_mode
 from tensorad._core.node import Node
 from tensorad._core.op import Op
 from tensorad._core.tensor import Tensor, snapshot
@@ -28,6 +26,8 @@ class Rules(NamedTuple):
 
     pull: Rule
     push: Rule
+    is_reverse_only: bool = False
+    """Whether `push` is only the transpose of `pull`, which need not have one."""
 
 
 class Attach(Op):
@@ -38,6 +38,7 @@ class Attach(Op):
     def __init__(self, name: str, rules: Rules, results: Sequence[Tensor], arguments: int) -> None:
         self.name, self.outputs, self._rules = name, len(results), rules
         self._results = list(map(spec_of, results))
+        self.prefers_reverse = rules.is_reverse_only
         self._end = len(results) + arguments
 
     def infer(self, *operands: Any) -> Any:
@@ -69,13 +70,15 @@ class Attach(Op):
     def batch(self, size: int, operands: Sequence[Any], batched: Sequence[bool]) -> Any:
         count, end = self.outputs, self._end
         flags, own, rules = batched[count:], batched[count:end], self._rules
+        varies_draws = bool(current_mode().batches)
 
         def each(rule: Rule, given: tuple[list[Tensor], ...], of_seeds: Sequence[bool]) -> Any:
             def of_one(values: Sequence[Tensor]) -> Sequence[Tensor | None]:
                 cuts = [0, len(own), len(flags), len(values)]
                 return rule(*[list(values[a:b]) for a, b in pairwise(cuts)])
 
-            return together(size, of_one, [x for part in given for x in part], [*flags, *of_seeds])
+            values = [x for part in given for x in part]
+            return together(size, of_one, values, [*flags, *of_seeds], varies_draws)
 
         def pull(*given: list[Tensor]) -> list[Tensor | None]:
             parts = each(rules.pull, given, [True] * count)
@@ -85,7 +88,7 @@ class Attach(Op):
             ]
 
         results = [x if flag else repeated(x, size) for x, flag in zip(operands[:count], batched)]
-        mapped = Rules(pull, lambda *given: each(rules.push, given, own))
+        mapped = rules._replace(pull=pull, push=lambda *given: each(rules.push, given, own))
         made = attach(self.name, mapped, results, operands[count:end], operands[end:])
         return made[0] if count == 1 else made
 
@@ -107,45 +110,3 @@ def attach(
     op = Attach(name, rules, results, len(arguments))
     made = apply(op, *[snapshot(x) for x in (*results, *arguments, *residuals)])
     return [made] if op.outputs == 1 else made
-
-
-class _Opaque(Level):
-    """Follows the seeds of a rule that is being transposed, to refuse their being read out."""
-
-    def __init__(self, complaint: str) -> None:
-        super().__init__()
-        self._complaint = complaint
-
-    def read(self, op: Op, operands: Any, params: Any, results: Sequence[Tensor]) -> Sequence[Any]:
-        return [True] * len(results)
-
-    def escaped(self, how: str) -> None:
-        if self.running:
-            raise TypeError(self._complaint.format(how=how))
-
-
-def transposed(
-    name: str,
-    rule: Callable[[list[Tensor]], Sequence[Tensor | None]],
-    models: Sequence[Node],
-    seeds: Sequence[Tensor],
-    remedy: str,
-) -> list[Tensor | None]:
-    """Apply to `seeds` the transpose of a linear `rule`, whose own seeds are like `models`."""
-    zeros = [zeros_for(m) for m in models]
-    floating = [at for at, zero in enumerate(zeros) if zero.dtype.kind in "fc"]
-    given: list[Tensor | None] = []
-
-    def linear(varied: list[Tensor]) -> list[Tensor]:
-        with _Opaque(
-            f"{name}: its rule uses {{how}}, so it cannot be transposed. {remedy}"
-        ) as level:
-            for at, tensor in zip(floating, varied):
-                zeros[at] = level.mark(tensor, True)
-            parts = rule(zeros)
-            given.extend([seed for part, seed in zip(parts, seeds) if part is not None])
-            return [part for part in parts if part is not None]
-
-    inputs = Inputs(name, {"seed": [zeros[at] for at in floating]}, kinds="fc")
-    parts = dict(zip(floating, Graph(name, linear, inputs, kinds="fc").pull(given, is_last=True)))
-    return [parts.get(at) for at in range(len(models))]

@@ -31,7 +31,9 @@ from tensorad._ops.views import permuted
 class BatchRead(TypeError):
     """Python asked for the value of a tensor that differs by example."""
 
-    level: Level | None = None
+
+class BatchWrite(RuntimeError):
+    """A value that differs by example was written to a tensor that outlives the batch."""
 
 
 class Batch(Level):
@@ -41,7 +43,7 @@ class Batch(Level):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.has_refused = size, False
         self._blanks: dict[Any, Array] = {}  # one buffer serves all examples of a shape
         self._entered: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
 
@@ -77,15 +79,14 @@ class Batch(Level):
         if not self.running:
             raise RuntimeError(
                 f"vmap: {how} met a tensor that stood for one example of a vmap that has ended. "
-                "Return such a tensor from the mapped function, or pass it as an argument to a "
-                "function that has a custom rule. Do not store or capture it."
+                "Return such a tensor from the mapped function. Do not store it, or capture it in "
+                "a custom rule."
             )
-        error = BatchRead(
+        self.has_refused = True
+        raise BatchRead(
             f"vmap: this tensor differs by example, so {how} has no one value to go by. Use "
             "ta.where in place of a branch or a mask, and read values from the result of vmap."
         )
-        error.level = self
-        raise error
 
     def enters(self, tensor: Tensor) -> None:
         entered, key = self._entered, id(tensor)
@@ -107,29 +108,35 @@ class Batch(Level):
                 tensor._replace(old._array)
                 tensor._node, tensor._marks = old._node, old._marks
         if survivors and failure is None:
-            raise RuntimeError(
+            self.has_refused = True
+            raise BatchWrite(
                 "vmap: the function wrote a value that differs by example into a tensor that "
                 "outlives the call, which has been put back as it was. Return the value instead."
             )
 
 
 def together(
-    size: int, f: Callable[..., Sequence[Any]], values: Sequence[Any], batched: Sequence[bool]
+    size: int,
+    f: Callable[..., Sequence[Any]],
+    values: Sequence[Any],
+    batched: Sequence[bool],
+    varies_draws: bool = False,
 ) -> list[Any]:
     """Return the batch of each result of `f(values)`, for a sweep or a rule. None stays None.
 
-    Random draws do not vary by example. If `f` reads a value out, as a user's rule on NumPy arrays
-    does, it is run on one example after another.
+    If `f` reads a value out, as a user's rule on NumPy arrays does, or keeps one in a workspace,
+    it is run on one example after another.
     """
     level = Batch(size)
+    batches = current_mode().batches + (level,) * varies_draws
     try:
-        with level, switch(in_transform=True):
+        with level, switch(in_transform=True, batches=batches):
             inputs = [level.example_of(x) if flag else x for x, flag in zip(values, batched)]
             results = [None if r is None else level.batch_of(r) for r in f(inputs)]
             del inputs
         return results
-    except BatchRead as error:
-        if error.level is not level or not size:
+    except (BatchRead, BatchWrite):
+        if not level.has_refused or not size:
             raise
     columns = zip(*[f(each) for each in examples(size, values, batched)])
     return [None if column[0] is None else stacked(column) for column in columns]

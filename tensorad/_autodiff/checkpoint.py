@@ -7,6 +7,7 @@ from the first: it has the same branches, the same random draws and the same cap
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
@@ -29,7 +30,7 @@ class _Writer(Reader):
     def __init__(self) -> None:
         self._block, self._start, self._slots = Block(), next_serial(), count()
         self._nodes: list[Node] = []
-        self._met: list[Tensor] = []  # the tensors from outside, which are marked too
+        self._met: list[weakref.ref[Tensor]] = []  # the tensors from outside, which are marked too
         self._arrays: dict[int, int] = {}  # the slot of the last copy of each NumPy operand
         self._inner: set[Block] = set()
 
@@ -43,7 +44,7 @@ class _Writer(Reader):
         slot = next(self._slots)
         marks = {key: mark for key, mark in (tensor._marks or {}).items() if not key.is_level}
         self._block.inputs[slot] = Kept(tensor._unpinned(), tensor._backend, marks or None)
-        self._met.append(tensor)
+        self._met.append(weakref.ref(tensor))
         return self._mark(tensor, slot)
 
     def _slot_of_copy(self, array: np.ndarray) -> int:
@@ -66,6 +67,8 @@ class _Writer(Reader):
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
     ) -> None:
+        if op.closure is not None:  # the user's code may give something else later, so it is kept
+            return
         sources = tuple(map(self._operand, operands))
         slots = [self._mark(result, next(self._slots)) for result in results]
         self._block.steps.append(Step(op, sources, params, slots[0]))
@@ -121,7 +124,7 @@ class _Writer(Reader):
 
     def close(self, results: list[Any]) -> None:
         """Take the marks off what outlives the call. Any that are missed then hold nothing."""
-        for tensor in self._met + results:
+        for tensor in [alive() for alive in self._met] + results:
             if isinstance(tensor, Tensor) and tensor._marks is not None:
                 tensor._marks = {k: m for k, m in tensor._marks.items() if k is not self} or None
         vars(self).clear()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from tensorad._autodiff.arguments import without_node, zeros_like
+from tensorad._autodiff.arguments import zeros_like
 from tensorad._autodiff.backward import seed_for
 from tensorad._autodiff.batching import vmap
 from tensorad._autodiff.graph import descendants
@@ -15,6 +15,7 @@ from tensorad._core.handle import ARRAY
 from tensorad._core.mode import GRAD, current_mode
 from tensorad._core.node import PICK, SPENT, Node, ancestors
 from tensorad._core.tensor import Tensor, snapshot
+from tensorad._ops.creation import stop_gradient
 from tensorad._ops.families import total
 from tensorad._ops.views import root_of, view
 
@@ -95,7 +96,9 @@ def grad(
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None.")
     roots: list[Any] = [output._node for output in outputs]
-    nodes = sorted(ancestors(roots), key=by_serial)
+    starts: list[Any] = [root_of(tensor)._node for tensor in inputs]
+    since = min((node.inputs[0] if node.op is PICK else node).serial for node in starts)
+    nodes = sorted(ancestors(roots, since), key=by_serial)
     if any(node.op.name == "entry" for node in nodes):  # its ancestors may differ in a replay
         for reader in current_mode().readers:
             reader.escaped(outputs[0], "autograd.grad through a graph begun outside it")
@@ -143,4 +146,4 @@ def _gradient_in(tensor: Tensor, of_base: Tensor | None, create_graph: bool) -> 
     if of_base is None:
         return zeros_like(tensor)
     part = of_base if tensor._view is None else view(of_base, layout=tensor._view.layout)
-    return snapshot(part if create_graph else without_node(part), ARRAY)
+    return snapshot(part if create_graph else stop_gradient(part), ARRAY)

@@ -1,9 +1,4 @@
-"""Functions with a derivative rule of the user's own.
-
-The function runs on arguments that have no derivative, so its ops are compiled and batched as
-usual. Its results then pass through one `Attach` op, whose derivative is the rule. A rule for one
-mode serves the other too, by transposition.
-"""
+"""The decorators that give a function a derivative rule of the user's own, or none."""
 
 from __future__ import annotations
 
@@ -11,43 +6,20 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any
 
-from tensorad._autodiff.arguments import check_callable, conformed, shielded
-from tensorad._autodiff.attach import Rules, attach, transposed
-from tensorad._autodiff.graph import spec_of
-from tensorad._autodiff.holder import Holder, as_tensors, has_derivative, stopped, tensors_of
+from tensorad._autodiff.arguments import check_callable, shielded
+from tensorad._autodiff.custom_call import Call, free_of_captures
+from tensorad._autodiff.holder import has_derivative, stopped, tensors_of
+from tensorad._autodiff.transpose import seeds_among
 from tensorad._core.mode import no_grad
-from tensorad._core.protocols import would_lose_derivative
-from tensorad._core.registry import LIBRARY_STATE
-from tensorad._core.tensor import Tensor
-from tensorad._core.tree import paths
-from tensorad._ops.families import filled
-
-
-def _pair(name: str, what: str, returned: Any, form: str) -> tuple[Any, Any]:
-    if not (isinstance(returned, tuple | list) and len(returned) == 2):
-        raise TypeError(f"{name}: {what} returned a {type(returned).__name__}, expected {form}.")
-    return returned[0], returned[1]
-
-
-def draws_so_far() -> list[int]:
-    """Return something that changes with each draw from the library's random state."""
-    return [state._version for state in LIBRARY_STATE]
-
-
-def refuse_second_draw(name: str) -> NoReturn:
-    """Raise because a function that draws random numbers would have to be run again."""
-    raise RuntimeError(
-        f"{name}: a higher derivative runs the function again, which would draw other random "
-        "numbers. Draw them outside, and pass them as an argument."
-    )
 
 
 class Custom:
     """A function whose derivative comes from `defvjp`, from `defjvp` or from both."""
+
+    _has_ops = True  # whether the function is written in tensor ops
 
     def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
         check_callable(type(self).__name__, fun)
@@ -93,8 +65,13 @@ class Custom:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = _positional(self._name, self._fun, args, kwargs)
         if not has_derivative(args):
+            return free_of_captures(self._name, self._evaluate(*map(shielded, args)))
+        if self._bwd is None and (seeds := seeds_among(tensors_of(args))):
+            # A linear function's rule calls the function itself, whose transpose that cannot give.
+            if self._jvp is None or not self._has_ops:
+                raise seeds.refuse(f"calls {self._name}, which has no rule from defvjp")
             return self._evaluate(*map(shielded, args))
-        return _Call(self, args).result
+        return Call(self, args).result
 
 
 def _positional(
@@ -115,122 +92,11 @@ def _positional(
     return bound.args
 
 
-class _Call:
-    """One call through which a derivative is taken. `result` carries its rules."""
-
-    def __init__(self, function: Custom, args: tuple[Any, ...]) -> None:
-        self._name = name = function._name
-        self._fwd, self._bwd, self._jvp = function._fwd, function._bwd, function._jvp
-        if any(not -len(args) <= at < len(args) for at in function._nondiff):
-            raise TypeError(f"{name}: nondiff_argnums does not fit {len(args)} argument(s).")
-        fixed = sorted({at % len(args) for at in function._nondiff})
-        self._fixed = {at: shielded(args[at]) for at in fixed}
-        if any(would_lose_derivative(t) for t in tensors_of(list(self._fixed.values()))):
-            raise TypeError(
-                f"{name}: an argument in nondiff_argnums is being differentiated. Take it out of "
-                "nondiff_argnums, or pass ta.stop_gradient of it."
-            )
-        varied = tuple([value for at, value in enumerate(args) if at not in fixed])
-        varied = as_tensors(name, varied, tensors_of(args))
-        self._arguments, arguments = Holder(varied), tensors_of(varied)
-
-        draws, given = draws_so_far(), self._merged(stopped(varied))
-        output, residuals = (
-            self._forward(given) if self._fwd else (function._evaluate(*given), None)
-        )
-        output = as_tensors(name, output, arguments)
-        self._draws = draws != draws_so_far()
-        if any(map(would_lose_derivative, tensors_of((output, residuals)))):
-            raise TypeError(
-                f"{name}: it captures a tensor that is being differentiated, which its rule cannot "
-                "account for. Pass that tensor as an argument, or capture ta.stop_gradient of it."
-            )
-        self._output, self._residuals = Holder(output), Holder(residuals)
-        self._specs = list(map(spec_of, tensors_of(output)))
-        # A residual such as a closure may hide tensors, which `vmap` cannot batch.
-        self._hides = any(map(callable, self._residuals.others)) and any(
-            argument._batch() for argument in arguments
-        )
-        rules = Rules(self._pull, self._push)
-        made = attach(name, rules, tensors_of(stopped(output)), arguments, tensors_of(residuals))
-        self._made: list[Tensor] = made
-
-    @property
-    def result(self) -> Any:
-        """Give the result, once. The rules must not hold it, or its node would hold itself."""
-        made, self._made = self._made, []
-        return self._output.tree(made)
-
-    def _merged(self, varied: Sequence[Any]) -> list[Any]:
-        args = list(varied)
-        for at, value in self._fixed.items():
-            args.insert(at, value)
-        return args
-
-    def _forward(self, args: Sequence[Any]) -> tuple[Any, Any]:
-        return _pair(self._name, "fwd", self._fwd(*args), "(result, residuals)")
-
-    def _residuals_for(self, arguments: list[Tensor], residuals: list[Tensor]) -> Any:
-        """Return the residuals: made again if their own derivatives are needed."""
-        if not self._hides and not any(map(would_lose_derivative, arguments)):
-            return self._residuals.tree(residuals)
-        if self._draws:
-            refuse_second_draw(self._name)
-        return self._forward(self._merged(self._arguments.tree(arguments)))[1]
-
-    def _by_bwd(self, arguments: list[Tensor], residuals: Any, seeds: list[Tensor]) -> list[Any]:
-        returned = self._bwd(*self._fixed.values(), residuals, self._output.derivative(seeds))
-        structure: Any = self._arguments.structure
-        if not isinstance(returned, tuple | list) or len(returned) != len(structure[2]):
-            got = f"{len(returned)} values" if isinstance(returned, tuple | list) else "no tuple"
-            raise TypeError(
-                f"{self._name}: bwd returned {got}, but must return a tuple of "
-                f"{len(structure[2])}: a cotangent, or None, for each argument."
-            )
-        models, parts = iter(self._arguments.leaves(arguments)), []
-        numbers = [n for n in range(len(returned) + len(self._fixed)) if n not in self._fixed]
-        for number, tree, shape in zip(numbers, returned, structure[2]):
-            of, own = f"argument {number}", [next(models) for _ in paths(shape, "")]
-            parts += conformed(self._name, f"bwd's cotangent for {of}", tree, of, shape, own)
-        return self._arguments.pick(parts)
-
-    def _by_jvp(self, arguments: list[Tensor], seeds: list[Tensor]) -> list[Any]:
-        primals, tangents = self._arguments.tree(arguments), self._arguments.derivative(seeds)
-        returned = self._jvp(*self._fixed.values(), primals, tangents)
-        _, tangent = _pair(self._name, "the jvp rule", returned, "(result, tangent)")
-        models = self._output.leaves([filled(0, spec.shape, spec) for spec in self._specs])
-        label, structure = "the jvp rule's tangent", self._output.structure
-        return self._output.pick(
-            conformed(self._name, label, tangent, "the result", structure, models)
-        )
-
-    def _refuse_if_no_rule(self) -> None:
-        if self._bwd is None and self._jvp is None:
-            raise TypeError(
-                f"{self._name}: a derivative is taken through it, but it has no rule. Give it one "
-                "with .defvjp or .defjvp, or wrap it in ta.skip."
-            )
-
-    def _pull(self, arguments: list[Tensor], residuals: list[Tensor], seeds: list[Tensor]) -> Any:
-        self._refuse_if_no_rule()
-        if self._bwd is not None:
-            return self._by_bwd(arguments, self._residuals_for(arguments, residuals), seeds)
-        rule, remedy = partial(self._by_jvp, arguments), "Reverse mode needs a rule from defvjp."
-        return transposed(self._name, rule, list(map(spec_of, arguments)), seeds, remedy)
-
-    def _push(self, arguments: list[Tensor], residuals: list[Tensor], seeds: list[Tensor]) -> Any:
-        self._refuse_if_no_rule()
-        if self._jvp is not None:
-            return self._by_jvp(arguments, seeds)
-        rule = partial(self._by_bwd, arguments, self._residuals_for(arguments, residuals))
-        remedy = "Forward mode needs a rule from defjvp."
-        return transposed(self._name, rule, self._specs, seeds, remedy)
-
-
 class custom_vjp(Custom):
     """Give a function a reverse-mode rule of your own, with `defvjp`, as in JAX.
 
-    Forward mode uses the transpose of `bwd`. Higher derivatives differentiate `fwd` and `bwd`.
+    Forward mode uses the transpose of `bwd`, if that is linear. Higher derivatives differentiate
+    `fwd` and `bwd`.
 
     Parameters
     ----------

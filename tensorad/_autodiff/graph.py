@@ -18,7 +18,16 @@ from tensorad._autodiff.arguments import (
 from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep
 from tensorad._autodiff.saved import SavedValues
 from tensorad._core.mode import GRAD, current_mode, run_rule
-from tensorad._core.node import ARGUMENT, CLOSED, LEAF, Marker, Node, ancestors, next_serial
+from tensorad._core.node import (
+    ARGUMENT,
+    CLOSED,
+    LEAF,
+    RUNNING,
+    Marker,
+    Node,
+    ancestors,
+    next_serial,
+)
 from tensorad._core.op import OPS
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._core.tree import flatten, unflatten
@@ -30,7 +39,7 @@ Seeds = Sequence[Tensor | None]
 
 def _is_open(node: Node) -> bool:
     """Whether a derivative might flow on from `node`, which is at the edge of a transform."""
-    return node.op in (LEAF, ARGUMENT) or not isinstance(node.op, Marker)
+    return node.op in (LEAF, ARGUMENT) or not (isinstance(node.op, Marker) or node.is_over())
 
 
 def descendants(nodes: Sequence[Node], sources: set[Node]) -> set[Node]:
@@ -70,6 +79,7 @@ class Graph:
         self.inputs = [_make_argument(tensor) for tensor in inputs.tensors]
         arguments, inputs.tensors = inputs.trees(inputs.tensors), []
         try:
+            RUNNING.add(start)
             with mode:
                 output, aux = split_aux(name, f(*arguments), has_aux)
                 outputs, self.structure = outputs_of(name, output, kinds)
@@ -91,6 +101,7 @@ class Graph:
             }
             self._open = descendants(nodes, outside) if is_tracking and outside else set()
         finally:
+            RUNNING.discard(start)
             for node, source in zip(self.inputs, outer):
                 if source is None:
                     node.retire(CLOSED)
@@ -141,6 +152,10 @@ class Graph:
                         given[0] = snapshot(given[0])
                     live[node] = run_rule(node, node.op.pushforward, node, given, values.of(node))
         return [_as_result(live.get(root)) for root in self._roots]
+
+    def prefers_reverse(self) -> bool:
+        """Whether a user's rule in the graph is for reverse mode alone."""
+        return any(node.op.prefers_reverse for node in self._nodes)
 
     def _last_uses(self) -> dict[Node | None, Node | None]:
         last: dict[Node | None, Node | None] = {s: n for n in self._nodes for s in n.inputs}

@@ -125,7 +125,11 @@ def _jacobian(
                 "Use ta.sparse_jacobian or ta.sparse_hessian, or products with it: ta.jvp, ta.vjp "
                 "or ta.hvp.",
             )
-        blocks = _blocks(graph, mode == "forward" or (mode == "auto" and columns < rows))
+        is_shorter = columns < rows or (columns == rows and name == "hessian")
+        blocks = _blocks(
+            graph,
+            mode == "forward" or (mode == "auto" and is_shorter and not graph.prefers_reverse()),
+        )
 
         def block(row: int, column: int) -> Tensor:
             node = graph.inputs[column]
@@ -161,7 +165,8 @@ def jacobian(
         The positional arguments to differentiate in, as for `grad`.
     mode : {"auto", "forward", "reverse"}
         Forward mode takes a direction for each input element, and reverse mode one for each output
-        element. "auto" takes the fewer.
+        element. "auto" takes the fewer, but reverse mode if a rule from `defvjp` is all that a
+        function has.
     has_aux : bool
         Whether `f` returns `(result, extra)`. The function then gives `(jacobian, extra)`.
 
@@ -196,4 +201,4 @@ def hessian(
             [4., 0.]])
     """
     first = _jacobian("hessian", f, argnums, "auto", has_aux)
-    return _jacobian("hessian", first, argnums, "forward", has_aux)
+    return _jacobian("hessian", first, argnums, "auto", has_aux)

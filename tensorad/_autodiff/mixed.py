@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._autodiff.arguments import Inputs, check_callable
+from tensorad._autodiff.arguments import Inputs, check_callable, shielded
 from tensorad._autodiff.attach import Rules, attach
 from tensorad._autodiff.batching import Batch
-from tensorad._autodiff.custom import draws_so_far, refuse_second_draw
 from tensorad._autodiff.forward import Tangents, carry
 from tensorad._autodiff.graph import spec_of
 from tensorad._autodiff.holder import Holder, has_derivative, stopped, tensors_of
+from tensorad._autodiff.rerun import with_derivative
 from tensorad._backend.layout import contiguous
 from tensorad._core.op import Op
 from tensorad._core.protocols import would_lose_derivative
@@ -54,7 +54,6 @@ class _Call:
     def __init__(self, f: Callable[..., Any], given: Any) -> None:
         self._f, self._given = f, Holder(given)
         self._varied = [at for at, t in enumerate(tensors_of(given)) if t._node is not None]
-        self.draws = False
 
     def expand(self, arguments: list[Tensor]) -> tuple[Any, list[Tensor], list[Tensor]]:
         """Return the structure and the leaves of the result, and their partial derivatives."""
@@ -89,10 +88,7 @@ class _Call:
         return carried.structure, carried.values, [snapshot(row) for b in batches for row in b]
 
     def _partials(self, arguments: list[Tensor], residuals: list[Tensor]) -> list[list[Tensor]]:
-        if any(map(would_lose_derivative, arguments)):  # a higher derivative needs theirs
-            if self.draws:
-                refuse_second_draw("forward")
-            residuals = self.expand(arguments)[2]
+        residuals = with_derivative("forward", residuals, arguments, lambda xs: self.expand(xs)[2])
         count = len(self._varied)
         return [residuals[start : start + count] for start in range(0, len(residuals), count)]
 
@@ -125,8 +121,9 @@ def forward(f: Callable[..., Any]) -> Callable[..., Any]:
     """Return the elementwise function `f` as one node, differentiated in forward mode.
 
     Reverse mode then saves the arguments and one partial derivative for each, however many steps
-    `f` takes. A result that mixes elements, by a sum or an index for example, raises. If `f`
-    captures a tensor that is being differentiated, it is run again as any other function is.
+    `f` takes. A result that mixes elements, by a sum or an index for example, raises. `f` gets
+    copies of its arguments, and must have no side effects: it is run again for a higher derivative,
+    and as a plain function if it turns out to capture a tensor that is being differentiated.
 
     Examples
     --------
@@ -143,14 +140,14 @@ def forward(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def mixed(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = shielded(args), {key: shielded(value) for key, value in kwargs.items()}
         arguments = tensors_of((args, kwargs))
         # Forward mode saves nothing anyway, and a complex argument has two partial derivatives.
         is_plain = any(x._has_tangent() or x.dtype.kind == "c" for x in arguments)
         if not has_derivative(arguments) or is_plain:
             return f(*args, **kwargs)
-        call, draws = _Call(f, (args, kwargs)), draws_so_far()
+        call = _Call(f, (args, kwargs))
         structure, results, partials = call.expand(stopped(arguments))
-        call.draws = draws != draws_so_far()
         if any(map(would_lose_derivative, results)):
             return f(*args, **kwargs)
         rules = Rules(call.pull, call.push)

@@ -14,14 +14,31 @@ from tensorad._backend.dtypes import host_array
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.handle import ARRAY, WEAK
-from tensorad._core.mode import switch
+from tensorad._core.mode import Reader, current_mode, switch
 from tensorad._core.op import Op, Spec
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._core.tree import Structure, flatten, unflatten
 from tensorad._ops.creation import convert, zeros
 from tensorad._ops.families import examples, stacked
 
-_APART = switch(readers=(), batches=(), raw=False)
+
+class _Inside(Reader):
+    """Hides a primitive's body from the readers, but for its use of a tensor that it captures."""
+
+    def __init__(self) -> None:
+        self._outer = current_mode().readers
+
+    def touch(self, tensor: Tensor) -> None:
+        for reader in self._outer:
+            reader.escaped(tensor, "a primitive that reads a tensor which is not its argument")
+
+    branched = touch
+
+    def escaped(self, tensor: Tensor, how: str) -> None:
+        self.touch(tensor)
+
+    def read(self, op: Op, operands: Any, params: Any, results: Sequence[Tensor]) -> None:
+        self.touch(results[0])
 
 
 class _Foreign(Op):
@@ -31,6 +48,7 @@ class _Foreign(Op):
 
     def __init__(self, name: str, fun: Callable[..., Any], args: Any) -> None:
         self.name, self._fun, self._arguments = name, fun, Holder(args)
+        self.closure = fun, self._arguments.others
         self._are_floats = [tensor._kind == WEAK for tensor in tensors_of(args)]
         self._specs: list[Spec] | None = None
         self.structure: Structure = None
@@ -44,7 +62,7 @@ class _Foreign(Op):
             backend.to_host(array).item() if is_float else backend.copy(array)
             for array, is_float in zip(operands, self._are_floats)
         ]
-        with _APART:
+        with switch(readers=(_Inside(),), batches=()):
             leaves, structure = flatten(self._fun(*self._arguments.raw(arrays)))
         results = [self._result(backend, leaf) for leaf in leaves]
         specs = [(result.shape, result.dtype) for result in results]
@@ -108,6 +126,7 @@ class primitive(Custom):
     """
 
     __module__ = "tensorad"
+    _has_ops = False
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """Set the reverse-mode rule; see `custom_vjp.defvjp`."""

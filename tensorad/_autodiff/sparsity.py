@@ -1,4 +1,4 @@
-"""Which inputs each output depends on, from the structure of a forward sweep.
+"""Which inputs each output depends on, from the structure of a sweep.
 
 The sweep is linear in its tangents, so the pattern is how elements flow through its ops. Every
 forward rule, a user's too, thus gives its op's pattern. No floating value is ever looked at: a
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._autodiff.graph import Graph
+from tensorad._autodiff.graph import Graph, spec_of
 from tensorad._autodiff.jacobians import places_of
 from tensorad._autodiff.reverse import zeros_for
 from tensorad._autodiff.unions import EMPTY, Sets, Unions
@@ -215,12 +215,21 @@ A rule gives the result's sets, which may still need broadcasting, or None if it
 
 def pattern_of(name: str, graph: Graph) -> tuple[np.ndarray, np.ndarray]:
     """Return where each row of the Jacobian starts, and the columns of its entries, as in CSR."""
-    flow = _Flow(name, sum(prod(node.shape) for node in graph.inputs))
+    is_reverse, near, far = graph.prefers_reverse(), graph.inputs, list(map(spec_of, graph.outputs))
+    if is_reverse:
+        near, far = far, near
+    size = sum(prod(node.shape) for node in near)
+    flow = _Flow(name, size)
     with switch(readers=(*current_mode().readers, flow)):
         seeds = [
             flow.mark(zeros_for(node), flow.unions.singles(places).reshape(node.shape))
-            for node, places in zip(graph.inputs, places_of(graph.inputs))
+            for node, places in zip(near, places_of(near))
         ]
-        found = list(map(flow.sets_of, graph.push(seeds)))
-    rows = [_whole(sets, output.shape).ravel() for sets, output in zip(found, graph.outputs)]
-    return flow.unions.members(np.concatenate([np.zeros(0, np.int64), *rows]))
+        found = list(map(flow.sets_of, graph.pull(seeds) if is_reverse else graph.push(seeds)))
+    lines = [_whole(sets, node.shape).ravel() for sets, node in zip(found, far)]
+    starts, members = flow.unions.members(np.concatenate([np.zeros(0, np.int64), *lines]))
+    if not is_reverse:
+        return starts, members
+    columns = np.repeat(np.arange(starts.size - 1), np.diff(starts))
+    lengths = np.bincount(members, minlength=size)
+    return np.concatenate([[0], np.cumsum(lengths)]), columns[np.argsort(members, kind="stable")]

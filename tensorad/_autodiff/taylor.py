@@ -32,13 +32,21 @@ Steps = Iterator[Sequence[Term]]
 _PLAIN_POWERS = range(2, 9)  # cheaper as products than through their rule
 
 
+class _Pending(NamedTuple):
+    """An op inside a rule. Series are known by the ids of their lists of terms."""
+
+    extend: Callable[[], None]
+    reads: list[int]
+    makes: list[int]
+
+
 class Series(NamedTuple):
     """The mark of a value."""
 
     terms: list[Term]
     """The coefficients of t, t**2 and so on, as far as they are known. None is zero."""
 
-    pending: list[Callable[[], None]] | None = None
+    pending: list[_Pending] | None = None
     """Inside a rule, what extends each of that rule's series by one term, in order."""
 
 
@@ -79,14 +87,14 @@ class Taylor(Level):
                 series.terms.append(term)
 
         if pending is not None:
-            pending.append(extend)
+            pending.append(_Pending(extend, list(map(id, terms)), [id(s.terms) for s in made]))
             return [s if r.dtype.kind in "fc" else None for s, r in zip(made, results)]
         for _ in range(self._order):
             extend()
         return [series if any(t is not None for t in series.terms) else None for series in made]
 
     def _by_rule(self, rule: Rule, given: list[Any], made: list[list[Term]]) -> Steps:
-        pending: list[Callable[[], None]] = []
+        pending: list[_Pending] = []
         rates = [None if terms is None else Series([], pending) for terms in given]
         tangents = [
             rate and self.mark(_first_term(terms, spec, rule.node), rate)
@@ -99,15 +107,26 @@ class Taylor(Level):
             pushed = rule.push(tangents, rule.marked(self, *marks))
             yield [lowered(result, self) for result in pushed]
             slopes = list(map(self.mark_of, pushed))
+            pending[:] = _needed(pending, slopes)
             for k in count(2):
                 for rate, terms in zip(rates, given):
                     if rate is not None:
                         rate.terms.append(_times(terms[k - 1], k))
-                for extend in pending:
-                    extend()
+                for step in pending:
+                    step.extend()
                 yield [slope and _times(slope.terms[k - 2], 1 / k) for slope in slopes]
         finally:
             pending.clear()  # its entries refer back to it
+
+
+def _needed(steps: list[_Pending], results: list[Series | None]) -> list[_Pending]:
+    """Return the steps that lead to `results`. A user's rule also computes the value."""
+    wanted, kept = {id(series.terms) for series in results if series}, []
+    for step in reversed(steps):
+        if not wanted.isdisjoint(step.makes):
+            wanted.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
 
 
 def _first_term(terms: list[Term], spec: Any, node: Node) -> Tensor:

@@ -30,7 +30,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
     backend: Backend | None = None
     arrays = []
     nodes: list[Node | None] = []
-    tracked = borrowed = marked = False
+    tracked = borrowed = marked = transformed = False
     for operand in operands:
         if isinstance(operand, Tensor):
             array = operand._array
@@ -44,7 +44,12 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
                 return apply(op, *_conform(op, operands), **params)
             node = operand._node
             if node is not None:
-                tracked = True
+                if not node.origin:
+                    tracked = True
+                elif node.is_over():  # or state that a transform has written would pin its graph
+                    node = None
+                else:
+                    tracked = transformed = True
             if operand._marks is not None:
                 marked = True
             arrays.append(array)
@@ -104,7 +109,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
             return results[0]
         if tracked:
             node = Node(op, tuple(nodes), params, first.shape, first.dtype, backend)
-            if mode.in_transform:
+            if transformed:
                 node.origin = min([source.origin for source in nodes if source is not None])
             if op.outputs == 1:
                 results[0]._node = node
@@ -121,6 +126,9 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
             if is_followed:
                 for follower in (*mode.readers, *levels):
                     follower.noted(node)
+    elif levels:
+        for level in levels:
+            level.passed_over(op)
     return results[0] if op.outputs == 1 else results
 
 

@@ -56,6 +56,9 @@ class Level:
         """Return the mark of each result, or None. A level that batches makes the results."""
         raise NotImplementedError
 
+    def passed_over(self, op: Op) -> None:
+        """An op that has no derivative has run on a marked value."""
+
     def escaped(self, how: str) -> None:
         """A marked value is about to reach Python or NumPy, through the call `how`."""
 

@@ -14,6 +14,10 @@ from tensorad._core.op import Op
 next_serial = count().__next__
 
 
+RUNNING: set[int] = set()
+"""The first serial of each transform, in any thread, whose arguments are being tracked."""
+
+
 class Marker(Op):
     """The op of a node that computes nothing."""
 
@@ -92,6 +96,10 @@ class Node:
         node.origin = self.origin
         return node
 
+    def is_over(self) -> bool:
+        """Whether only the arguments of transforms that have ended feed the node."""
+        return self.origin > 0 and self.serial < min(RUNNING, default=self.serial + 1)
+
     def retire(self, marker: Marker) -> None:
         """Let go of the saved values and of the graph behind this node."""
         self.op = marker
@@ -114,7 +122,7 @@ def ancestors(roots: Iterable[Node], since: int = 0) -> list[Node]:
 
 def can_differentiate(node: Node | None) -> bool:
     """Whether a running transform or a later `backward` could still pass through `node`."""
-    if node is None or node.op is SPENT:
+    if node is None or node.op is SPENT or node.is_over():
         return False
     ops = {ancestor.op for ancestor in ancestors([node])}
     return ARGUMENT in ops or (LEAF in ops and SPENT not in ops)

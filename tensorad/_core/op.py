@@ -45,11 +45,17 @@ class Op:
     aliases = False
     """Whether result i is operand i under another derivative. Readers see identities then."""
 
+    prefers_reverse = False
+    """Whether `pushforward` may fail where `pullback` works."""
+
     overwrites = False
     """Whether `evaluate` writes into operand 0 and returns it. Call such ops by `overwrite`."""
 
     is_guard = False
     """Whether the op can raise because of its operands' values. A plan never drops it."""
+
+    closure: Any = None
+    """The user's function and objects, for an op whose evaluation calls them."""
 
     composite: Callable[..., Any] | None = None
     """The same result from other ops. It gives the derivative of an op that has no pullback."""

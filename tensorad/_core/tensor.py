@@ -183,7 +183,8 @@ class Tensor(Handle):
     def requires_grad(self) -> bool:
         """Whether derivatives flow back through this tensor."""
         self._value()
-        return self._node is not None and self._node.op not in (SPENT, CLOSED)
+        node = self._node
+        return node is not None and node.op not in (SPENT, CLOSED) and not node.is_over()
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
@@ -362,7 +363,7 @@ class Tensor(Handle):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """Copy a leaf to a new leaf. Derivatives flow through the copy of a computed tensor."""
-        if self.requires_grad and not self._is_leaf():
+        if (self.requires_grad or self._is_carried()) and not self._is_leaf():
             return self.copy()
         rebuild, state = self.__reduce__()
         return rebuild(*deepcopy(state, memo))
@@ -551,7 +552,7 @@ def snapshot(tensor: Tensor, kind: int = COMPUTED) -> Tensor:
     else:
         result = wrap(tensor._unpinned(), tensor._backend)
         result._marks = tensor._marks
-        if tensor._node is not None and current_mode().grad:
+        if tensor._node is not None and current_mode().grad and not tensor._node.is_over():
             result._node = tensor._node.followed_by(OPS["identity"], {}, result._array)
     result._kind = kind
     return result

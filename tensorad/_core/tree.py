@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
 from typing import Any
 
 Structure = tuple[type, Any, tuple["Structure", ...]] | None
@@ -35,6 +36,29 @@ def _take_apart(tree: Any, leaves: list[Any], opens: Callable[[Any], bool] | Non
     return kind, keys, tuple([_take_apart(child, leaves, opens) for child in children])
 
 
+def flatten_values(tree: Any, sort: bool = False) -> tuple[list[Any], Structure]:
+    """Like `flatten`, but None is an empty container, and `sort` takes dicts in key order."""
+    leaves, structure = flatten(tree)
+    if not sort and not any(leaf is None for leaf in leaves):
+        return leaves, structure
+    return _without_none(structure, iter(leaves), sort)
+
+
+def _without_none(
+    structure: Structure, leaves: Iterator[Any], sort: bool
+) -> tuple[list[Any], Structure]:
+    if structure is None:
+        leaf = next(leaves)
+        return ([], (NoneType, None, ())) if leaf is None else ([leaf], None)
+    kind, keys, parts = structure
+    children = [_without_none(part, leaves, sort) for part in parts]
+    if sort and kind is dict:
+        order = sorted(range(len(keys)), key=lambda at: (type(keys[at]).__name__, keys[at]))
+        keys, children = tuple([keys[at] for at in order]), [children[at] for at in order]
+    found = [leaf for own, _ in children for leaf in own]
+    return found, (kind, keys, tuple([part for _, part in children]))
+
+
 def _fields(value: Any) -> tuple[str, ...] | None:
     """Return the fields of a dataclass instance, if they are all its attributes."""
     if not dataclasses.is_dataclass(type(value)):
@@ -57,7 +81,7 @@ def leaves_along(
     if structure is None:
         return [tree]
     kind, keys, parts = structure
-    if covers(tree):
+    if covers(tree) or (tree is None and kind is NoneType):
         children = [tree] * len(parts)
     elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(parts):
         children = list(tree)

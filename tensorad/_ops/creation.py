@@ -19,6 +19,7 @@ from tensorad._core.node import Node
 from tensorad._core.op import Spec
 from tensorad._core.registry import FUNCTIONS, hook, numpy_function
 from tensorad._core.tensor import Tensor, is_scalar, snapshot, wrap
+from tensorad._core.tree import flatten_values, unflatten
 from tensorad._ops.families import Linear, Stacked
 from tensorad._ops.pointwise import Elementwise, broadcast_shapes, cast, copy
 
@@ -197,15 +198,22 @@ def asarray(
 
 
 @hook
-def stop_gradient(x: Any) -> Tensor:
+def stop_gradient(x: Any) -> Any:
     """Return the value of `x` as an independent tensor through which no derivative flows.
+
+    A container of tensors or arrays gives a container, as in JAX.
 
     Examples
     --------
     >>> ta.grad(lambda x: x * ta.stop_gradient(x))(3.0)
     tensor(3.)
     """
-    x = as_tensor("stop_gradient", x)
+    if not isinstance(x, Tensor):
+        leaves, structure = flatten_values(x)
+        is_tree = not isinstance(x, list | tuple) or any(hasattr(v, "shape") for v in leaves)
+        if structure is not None and is_tree:
+            return unflatten(structure, map(stop_gradient, leaves))
+        x = as_tensor("stop_gradient", x)
     result: Tensor = apply(_stop_gradient, x)
     result._array, result._kind = x._unpinned(), x._kind
     return result

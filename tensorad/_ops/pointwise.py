@@ -150,6 +150,10 @@ class Elementwise(Op):
         code = partial.__code__
         return tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
 
+    def is_flat_in(self, position: int) -> bool:
+        """Whether the op is a step function of that operand."""
+        return self._partials[position][0] == 0
+
     def c_expression(self, operands: Sequence[DType], result: DType) -> str | None:
         """Return the C expression for these loop dtypes, or None if there is none."""
         if operands[-1] != operands[max(len(operands) - 2, 0)]:  # int64 against uint64

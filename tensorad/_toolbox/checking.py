@@ -14,7 +14,7 @@ from tensorad._autodiff.transforms import vjp
 from tensorad._core.mode import no_grad
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
-from tensorad._core.tree import flatten, paths
+from tensorad._core.tree import flatten_values, paths
 from tensorad._ops.creation import convert
 
 Flat = Callable[..., list[Tensor]]
@@ -31,9 +31,9 @@ class _Checker:
         self._random = np.random.default_rng(0)
         self._size = 0.0  # of the function's own values
 
-    def _like(self, model: Tensor) -> Tensor:
+    def _like(self, model: Tensor, scale: Any = 1) -> Tensor:
         """Return random signs and sizes, none so small that an error there would go unseen."""
-        sizes = self._random.uniform(0.5, 1.5, model.shape)
+        sizes = self._random.uniform(0.5, 1.5, model.shape) * scale
         values = sizes * self._random.choice([-1, 1], model.shape)
         return convert("check_grads", values, model.dtype, model._backend)
 
@@ -42,7 +42,10 @@ class _Checker:
         outputs = f(*args)
         if not route:
             self._size = max([np.abs(_host(y)).max(initial=0) for y in outputs], default=0)
-        cotangents, tangents = list(map(self._like, outputs)), list(map(self._like, args))
+        cotangents, tangents = (
+            list(map(self._like, outputs)),
+            [self._like(x, _stride(x)) for x in args],
+        )
         derived: dict[str, Flat] = {
             "fwd": lambda *xs: jvp(f, xs, tangents)[1],
             "rev": lambda *xs: list(vjp(f, *xs)[1](cotangents)),
@@ -76,8 +79,8 @@ class _Checker:
     ) -> tuple[list[np.ndarray], list[np.ndarray], float]:
         """Return the slope of each result, the absolute error to allow it, and the relative one."""
         precision = max(float(np.finfo(x.dtype).eps) for x in (args[at], *outputs))
-        point = np.abs(_host(args[at])).max(initial=0)
-        step = self._options["eps"] or max(precision ** (1 / 3), point * precision**0.5)
+        point = np.abs(_host(args[at]) / _stride(args[at])).max(initial=0)
+        step = self._options["eps"] or precision ** (1 / 3)
 
         def shifted(steps: int) -> list[np.ndarray]:
             return list(
@@ -108,6 +111,11 @@ class _Checker:
                 f"check_grads: {subject} gives {ours:.9g} along a random direction, but finite "
                 f"differences give {expected:.9g}, to within {allowed:.2g}."
             )
+
+
+def _stride(x: Tensor) -> np.ndarray:
+    """Return how many steps each element moves by: one, or more where one would be rounded away."""
+    return np.maximum(np.abs(_host(x)) * float(np.finfo(x.dtype).eps) ** (1 / 6), 1)
 
 
 def _host(tensor: Tensor) -> np.ndarray:
@@ -166,7 +174,9 @@ def check_grads(
             outputs, _ = outputs_of(name, f(*inputs.trees([x.copy() for x in leaves])), "fiub")
             return [output for output in outputs if output.dtype.kind == "f"]
 
-        labels = [p for label, tree in arguments.items() for p in paths(flatten(tree)[1], label)]
+        labels = [
+            p for label, tree in arguments.items() for p in paths(flatten_values(tree)[1], label)
+        ]
         try:
             _Checker(modes, labels, atol=atol, rtol=rtol, eps=eps).check(
                 flat, inputs.tensors, order

@@ -55,11 +55,11 @@ def _rows_for_reverse_mode(lengths: np.ndarray, columns: np.ndarray) -> np.ndarr
 
 
 @lru_cache(maxsize=2)  # for a function that cannot be replayed, and finds its pattern each time
-def _colouring(starts: bytes, entries: bytes, width: int) -> Colouring:
+def _colouring(starts: bytes, entries: bytes, width: int, by_rows: bool) -> Colouring:
     bounds, columns = np.frombuffer(starts, np.int64), np.frombuffer(entries, np.int64)
     lengths = bounds[1:] - bounds[:-1]
     height, rows = lengths.size, np.repeat(np.arange(lengths.size), lengths)
-    back = _rows_for_reverse_mode(lengths, columns)[rows]
+    back = _rows_for_reverse_mode(lengths, columns)[rows] | by_rows
     of_columns = _coloured(columns[~back], rows[~back], width, height)
     of_rows = _coloured(rows[back], columns[back], height, width)
     forward = of_columns[columns] * np.int64(height) + rows
@@ -67,9 +67,11 @@ def _colouring(starts: bytes, entries: bytes, width: int) -> Colouring:
     return Colouring(of_columns, of_rows, np.where(back, reverse, forward))
 
 
-def colouring_of(starts: Any, columns: Any, width: int) -> Colouring:
+def colouring_of(starts: Any, columns: Any, width: int, by_rows: bool = False) -> Colouring:
     """Return the colouring of a pattern in CSR form. The caller must not change it."""
-    return _colouring(starts.astype(np.int64).tobytes(), columns.astype(np.int64).tobytes(), width)
+    return _colouring(
+        starts.astype(np.int64).tobytes(), columns.astype(np.int64).tobytes(), width, by_rows
+    )
 
 
 def count_of(colours: np.ndarray) -> int:

@@ -15,7 +15,7 @@ from tensorad._compiler.entry import compile
 from tensorad._core.handle import ARRAY, COMPUTED
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor, snapshot
-from tensorad._core.tree import flatten, paths, unflatten
+from tensorad._core.tree import flatten_values, paths, unflatten
 from tensorad._ops.creation import as_tensor, zeros
 from tensorad._ops.pointwise import cast, real_of
 from tensorad._ops.shape import concatenate
@@ -24,18 +24,19 @@ from tensorad._ops.shape import concatenate
 def ravel_tree(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
     """Return the leaves of `tree` as one vector, and the function that makes such a tree of one.
 
-    Both directions differentiate. The vector has the leaves' common dtype. `unravel` gives each
-    leaf its own dtype again, unless all had the same: then they take the dtype of its argument.
+    Both directions differentiate. A dict's entries come in the order of their keys, as in JAX. The
+    vector has the leaves' common dtype. `unravel` gives each leaf its own dtype again, unless all
+    had the same: then they take the dtype of its argument.
 
     Examples
     --------
     >>> vector, unravel = ta.ravel_tree({"w": np.ones((1, 2)), "b": 3.0})
     >>> vector
-    tensor([1., 1., 3.])
+    tensor([3., 1., 1.])
     >>> unravel(2 * vector)
-    {'w': tensor([[2., 2.]]), 'b': tensor(6.)}
+    {'b': tensor(6.), 'w': tensor([[2., 2.]])}
     """
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten_values(tree, sort=True)
     for leaf, path in zip(leaves, paths(structure, "tree")):
         if not is_array_like(leaf):
             raise TypeError(f"ravel_tree: {path} is a {type(leaf).__name__}, expected an array.")

@@ -69,7 +69,7 @@ def _in_csr_form(name: str, f: Callable[..., Any], *args: Any, **kwargs: Any) ->
             raise ValueError(f"{name}: argument 0 holds no array to differentiate in.")
         starts, columns = pattern_of(name, graph)
         width = places_of(inputs)[-1].stop
-        colouring = colouring_of(starts, columns, width)
+        colouring = colouring_of(starts, columns, width, graph.prefers_reverse())
         dtype = np.result_type(np.float32, *[node.dtype for node in inputs])  # SciPy has no float16
         like = Node(inputs[0].op, (), {}, (), dtype, inputs[0].backend)
         vectors = _compressed(graph, graph.push, colouring.of_columns, inputs, outputs, like)

@@ -27,7 +27,7 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        super().__init__(stop_gradient(data), requires_grad=requires_grad)
+        super().__init__(stop_gradient(asarray(data)), requires_grad=requires_grad)
 
 
 class IncompatibleKeys(NamedTuple):

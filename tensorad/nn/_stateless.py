@@ -6,8 +6,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from tensorad._core.tensor import Tensor
+from tensorad._core.handle import ARRAY
+from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import convert
+from tensorad._ops.views import attach, root_of
 from tensorad.nn._module import Module, Parameter
 
 _swapping = threading.RLock()  # two threads must not run one module with each other's parameters
@@ -38,16 +40,17 @@ def functional_call(module: Module, params: Mapping[str, Any], /, *args: Any, **
             f"{name}: got a {type(module).__name__} and a {type(params).__name__}, expected a "
             "module and a dict of tensors by name."
         )
+    if len(args) == 1 and type(args[0]) is tuple and len(args[0]) == 1:
+        raise TypeError(f"{name}: got PyTorch's (x,). Pass the module's arguments one by one: x.")
     with _swapping:
+        owners = list(next(module.modules())._walk())
         places = {
-            prefix + key: (vars(owner), key, tensor)
-            for prefix, owner in next(module.modules())._walk()
-            for key, tensor in _tensors_of(owner)
+            prefix + key: tensor for prefix, owner in owners for key, tensor in _tensors_of(owner)
         }
         faults = [f"{key} is not in the module" for key in params if key not in places]
         new: dict[int, tuple[str, Tensor]] = {}
         for key in [key for key in params if key in places]:
-            old = places[key][2]
+            old = places[key]
             value = convert(f"{name}: {key}", params[key], None, old._backend)
             if value.shape != old.shape:
                 faults.append(f"{key} has shape {value.shape}, expected {old.shape}")
@@ -57,16 +60,33 @@ def functional_call(module: Module, params: Mapping[str, Any], /, *args: Any, **
                 )
         if faults:
             raise ValueError(f"{name}: {'; '.join(faults)}.")
-        swapped = [place for place in places.values() if id(place[2]) in new]
+        values = {key: value for key, (_, value) in new.items()}
+        swapped = [
+            (vars(owner), key, old, _in_place_of(old, values))
+            for _, owner in owners
+            for key, old in owner._attributes(Tensor)
+            if id(old) in values or id(root_of(old)) in values
+        ]
+        lent = len(_lent)
         try:
-            for members, key, old in swapped:
-                members[key] = new[id(old)][1]
-                _lent.append(members[key])
+            for members, key, _, value in swapped:
+                members[key] = value
+                _lent.append(value)
             return module(*args, **kwargs)
         finally:
-            for members, key, old in swapped:
+            for members, key, old, _ in swapped:
                 members[key] = old
-            del _lent[len(_lent) - len(swapped) :]
+            del _lent[lent:]
+
+
+def _in_place_of(old: Tensor, values: dict[int, Tensor]) -> Tensor:
+    """Return the new value of a tensor, or of a view of one, such as a stored `weight.T`."""
+    if id(old) in values:
+        return values[id(old)]
+    assert old._view is not None
+    base = values[id(old._view.root)]
+    base = base if base._view is None else snapshot(base, ARRAY)
+    return attach(old._view._replace(root=base))
 
 
 _lent: list[Tensor] = []  # what stands in for a parameter just now, for a call inside the call

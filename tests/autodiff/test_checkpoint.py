@@ -92,3 +92,23 @@ def test_memory_falls(name, counts):
         peaks.append(peak_of(lambda function=function: results.append(function(x).numpy())))
     np.testing.assert_allclose(*results, 1e-12)
     assert peaks[1] < peaks[0] / 3
+
+
+def test_a_primitive_is_not_run_again():
+    @ta.checkpoint
+    def block(x):
+        for k in (2.0, 3.0):
+            x = ta.sin(x * ta.primitive(lambda a: a * k)(np.ones(1)))  # noqa: B023
+        return x.sum()
+
+    np.testing.assert_allclose(ta.grad(block)(0.5).item(), 6 * np.cos(1) * np.cos(3 * np.sin(1)))
+
+
+def test_around_a_vmap_that_fills_a_local_array():
+    def f(x):
+        y = ta.tensor([0.0, 0.0])
+        y[0] = ta.exp(x)
+        return y
+
+    slope = ta.grad(lambda xs: ta.checkpoint(ta.vmap(f))(xs).sum())(np.zeros(3))
+    assert slope.tolist() == [1, 1, 1]

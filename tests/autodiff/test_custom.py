@@ -247,7 +247,7 @@ def capturing(w):
         (
             lambda: ta.grad(ta.grad(ta.forward(lambda x: x * x * ta.random.uniform())))(1.0),
             RuntimeError,
-            "other random numbers",
+            "other values than before",
         ),
     ],
 )

@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import product
 
@@ -244,3 +245,40 @@ def test_an_unused_result_is_freed_without_the_collector(name):
         assert ta.memory.stats().bytes_in_use == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_state_that_a_function_keeps_does_not_pin_old_graphs(name):
+    workspace, state = ta.zeros(2**15), {"guess": ta.ones(2**15)}
+
+    def f(x):
+        workspace[1:] = ta.sin(x * state["guess"][1:]) + 0 * workspace[1:]
+        state["guess"] = ta.cos(0 * x * state["guess"])
+        return workspace[1]
+
+    held = []
+    for _ in range(6):
+        slope = MODES[name](f)(0.5)
+        held.append(ta.memory.stats().bytes_in_use)
+        assert not slope.requires_grad and not workspace.requires_grad
+        np.testing.assert_allclose(slope.item(), np.cos(0.5))
+    assert held[-1] == held[len(held) // 2]
+
+
+def test_none_is_an_empty_container():
+    def f(p):
+        return p["w"] ** 2, None
+
+    point = {"w": 3.0, "b": None}
+    assert ta.grad(lambda p: f(p)[0])(point) == {"w": 6, "b": None}
+    assert ta.jvp(f, (point,), (point,))[1] == (18, None)
+    assert ta.jacobian(f)(point) == ({"w": 6, "b": None}, None)
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_deepcopy_and_stop_gradient_of_containers(name):
+    def f(x):
+        tree = {"a": (x * x, ta.ones(2))}
+        return deepcopy(tree)["a"][0] + ta.stop_gradient(tree)["a"][0] * x
+
+    assert MODES[name](f)(3.0).item() == 15

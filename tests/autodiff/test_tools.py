@@ -8,7 +8,9 @@ from scipy.optimize import minimize, rosen, rosen_der
 
 import tensorad as ta
 from tensorad import nn
+from tensorad._core.node import ancestors
 from tensorad.autograd import grad
+from tests.autodiff.modes import MODES
 from tests.autodiff.test_jacobians import rosenbrock
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:compile. .*C compiler")
@@ -51,6 +53,28 @@ def test_autograd_grad_frees_only_its_own_path():
     np.testing.assert_allclose(grad(h, x)[0].item(), np.exp(2))
     with pytest.raises(RuntimeError):
         grad(y + 1, x, allow_unused=True)
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_autograd_grad_is_a_constant_unless_it_creates_a_graph(mode):
+    w = leaf(3.0)
+    assert mode(lambda x: grad(x * w * w, w, create_graph=True)[0])(1.0).item() == 6
+    assert mode(lambda x: x + grad(x * w * w, w, retain_graph=True)[0])(1.0).item() == 1
+
+
+def test_autograd_grad_in_a_loop_looks_at_one_step(monkeypatch):
+    sizes = []
+
+    def counted(*args):
+        sizes.append(len(found := ancestors(*args)))
+        return found
+
+    monkeypatch.setattr("tensorad._autodiff.computed.ancestors", counted)
+    q = leaf(1.0)
+    for _ in range(20):
+        q = q - 0.1 * grad(q * q, q, create_graph=True)[0]
+    q.backward()
+    assert max(sizes) == sizes[1]
 
 
 def test_autograd_grad_under_vmap():
@@ -99,6 +123,23 @@ def test_functional_call_follows_ties_and_leaves_the_module_as_it_was():
         ValueError, match=r"third is not in the module; first has shape \(2,\).*tied"
     ):
         ta.functional_call(module, {"first": np.ones(2), "second": 1.0, "third": 1.0}, 1.0)
+
+
+def test_functional_call_follows_a_stored_view():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(ta.ones((2, 3)))
+            self.transposed = self.weight.T
+
+        def forward(self, x):
+            return (self.transposed @ x).sum()
+
+    module, x = Decoder(), np.array([1.0, 2.0])
+    slope = ta.grad(lambda w: ta.functional_call(module, {"weight": w}, x))(np.ones((2, 3)))
+    assert slope.tolist() == [[1, 1, 1], [2, 2, 2]] and module(x).item() == 9
+    with pytest.raises(TypeError, match="one by one"):
+        ta.functional_call(module, {}, (x,))
 
 
 def test_functional_call_maps_over_an_ensemble_and_compiles():
@@ -198,6 +239,7 @@ def test_check_grads_on_trees_draws_nan_and_dropped_derivatives():
         lambda p: {"y": p["a"] ** 3 * ta.random.normal(size=3), "n": 1}, ({"a": 2.0},), 3
     )
     ta.check_grads(lambda x: x**5, (0.0,))
+    ta.check_grads(ta.log, (np.array([1e-2, 1e6]),))
     ta.check_grads(rosenbrock, (np.ones(50),))
     ta.check_grads(lambda x: ta.sin(x) ** 2 + ta.cos(x) ** 2, (np.linspace(0, 3, 9),))
     assert ta.random.get_state().tolist() == state
@@ -209,17 +251,19 @@ def test_check_grads_on_trees_draws_nan_and_dropped_derivatives():
 
 
 def test_ravel_tree(device):
-    vector, unravel = ta.ravel_tree({"w": np.float32([[1, 2]]), "rest": (3.0, np.arange(2))})
+    vector, unravel = ta.ravel_tree(
+        {"z": (3.0, np.arange(2)), "w": np.float32([[1, 2]]), "x": None}
+    )
     assert vector.tolist() == [1, 2, 3, 0, 1] and vector.dtype == np.float64
     tree = unravel(vector)
-    assert (tree["w"].dtype, tree["w"].shape, tree["rest"][1].dtype) == (
+    assert (tree["w"].dtype, tree["w"].shape, tree["z"][1].dtype) == (
         np.float32,
         (1, 2),
         np.int64,
     )
     tree["w"][0, 0] = 9
     assert vector[0] == 1
-    slope = ta.grad(lambda v: unravel(v)["w"].sum() * unravel(v)["rest"][0])(vector)
+    slope = ta.grad(lambda v: unravel(v)["w"].sum() * unravel(v)["z"][0])(vector)
     assert slope.tolist() == [3, 3, 3, 0, 0]
     with pytest.raises(ValueError, match=r"expected \(5,\)"):
         unravel(np.ones(4))

@@ -41,7 +41,9 @@ def test_a_replayed_call_takes_batches_and_tangents_of_cotangents():
     expected = np.diag(2 * np.cos([2, 1])) + np.outer(np.sin([2, 1]), [1, 0])
     (rows,) = ta.autograd.grad(y, x, np.eye(2), retain_graph=True, is_grads_batched=True)
     np.testing.assert_allclose(rows.numpy(), expected)
-    _, row = ta.jvp(lambda g: ta.autograd.grad(y, x, g)[0], (np.zeros(2),), (np.eye(2)[1],))
+    _, row = ta.jvp(
+        lambda g: ta.autograd.grad(y, x, g, create_graph=True)[0], (np.zeros(2),), (np.eye(2)[1],)
+    )
     np.testing.assert_allclose(row.numpy(), expected[1])
     assert f.stats.replays == 1
 
