@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._compiler.access import Access
 from tensorad._compiler.variable import MISSING, Variable, getter
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten
@@ -114,9 +115,14 @@ def _put_items(container: Any, old: list[Any]) -> None:
             (container.update if isinstance(container, set) else container.extend)(old)
 
 
-def _drop_new_entries(members: dict[str, Any], names: set[str]) -> None:
-    for name in members.keys() - names:
-        del members[name]
+def _drop_new_entries(holder: Any, names: set[str], access: Access) -> None:
+    for name in _members(holder).keys() - names:
+        if access.may_assign(name):
+            Variable(holder, name).set(MISSING)
+
+
+def _members(holder: Any) -> Mapping[str, Any]:
+    return holder if isinstance(holder, dict) else vars(holder)
 
 
 def _put_contents(array: np.ndarray, data: bytes) -> None:
@@ -143,8 +149,10 @@ class Environment:
         """Where in the user's code each name is assigned or mentioned."""
         self.obstacle: str | None = None
         """Why the state cannot be guarded, if it cannot."""
+        self.access = Access()
 
         self._passed = {variable.place for variable in variables}
+        self._cells: dict[int, str] = {}
         self._held: list[Any] = []
         self._owners: list[weakref.ref[Any]] = []
         self._items: list[tuple[Any, Any, Any, str]] = []
@@ -152,7 +160,8 @@ class Environment:
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
-        self._restorers: list[Callable[[], None]] = []
+        self._restorers: list[tuple[Any, Callable[[], None]]] = []
+        """Each after the name or the object that it puts back, or None if it is always due."""
         self._generators: list[tuple[str, Any, bytes]] = []
 
     def __len__(self) -> int:
@@ -166,15 +175,18 @@ class Environment:
         """Guard an item of a dict, or an attribute of anything else. Return it, or MISSING."""
         get = getter(holder)
         value = get(name, MISSING)
-        if restore:
-            self._restorers.append(partial(Variable(holder, name).set, value))
         if (id(holder), name) in self._passed:
             return MISSING
+        word = label if isinstance(holder, CellType) else name
+        self.access.named(word, value)
+        if restore:
+            self._restorers.append((word, partial(Variable(holder, name).set, value)))
         self._entries.append((get, name, value, label, holder))
         return value
 
     def watch_cell(self, label: str, cell: CellType) -> Any:
         """Guard a closure's variable, and return its value."""
+        self._cells[id(cell)] = label
         try:
             return self.watch_entry(label, cell, "cell_contents")
         except ValueError:  # it is not yet assigned
@@ -185,10 +197,11 @@ class Environment:
         """Guard the length of something."""
         self._sizes.append((sized, len(sized), label))
 
-    def watch_names(self, label: str, members: dict[str, Any]) -> None:
-        """Guard that an object gains no attribute."""
-        self.watch_size(label, members)
-        self._restorers.append(partial(_drop_new_entries, members, set(members)))
+    def watch_names(self, label: str, holder: Any) -> None:
+        """Guard that a class, or the dict of an object or module, gains no attribute."""
+        self.watch_size(label, members := _members(holder))
+        drop = partial(_drop_new_entries, holder, set(members), self.access)
+        self._restorers.append((None, drop))
 
     def watch_items(self, label: str, container: Any) -> list[tuple[Any, Any]]:
         """Guard which objects a list, deque, set or mapping holds, and in which order.
@@ -197,7 +210,8 @@ class Environment:
         """
         values = container.values() if isinstance(container, Mapping) else ()
         if not isinstance(container, MappingProxyType):
-            self._restorers.append(partial(_put_items, container, [*container, *values]))
+            put = partial(_put_items, container, [*container, *values])
+            self._restorers.append((container, put))
         if isinstance(container, list | deque):
             self.watch_size(label, container)
             items = list(enumerate(container))
@@ -214,9 +228,8 @@ class Environment:
         self._contents.append((label, value, _contents(value)))
         self.arrays.append(np.asarray(value))
         if self.arrays[-1].flags.writeable:
-            self._restorers.append(
-                partial(_put_contents, self.arrays[-1], self._contents[-1][2][-1])
-            )
+            put = partial(_put_contents, self.arrays[-1], self._contents[-1][2][-1])
+            self._restorers.append((value, put))
         if isinstance(value, np.ma.MaskedArray) or self.arrays[-1].dtype.hasobject:
             self.obstacle = (
                 f"it can reach {label}, a masked or object array that guards cannot follow"
@@ -228,7 +241,7 @@ class Environment:
         try:
             state = _generator_state(generator)
             self._generators.append((label, generator, state))
-            self._restorers.append(partial(_set_generator_state, generator, state))
+            self._restorers.append((None, partial(_set_generator_state, generator, state)))
         except NotImplementedError:
             self.obstacle = f"it can reach {label}, which draws from the system"
 
@@ -240,13 +253,23 @@ class Environment:
         return next(changed, None)
 
     def restore(self) -> None:
-        """Put everything back as it was found, so that a call can be made again."""
-        for restorer in self._restorers:
-            restorer()
+        """Put back all that the function may have changed, so that a call can be made again."""
+        access = self.access
+        for subject, restorer in self._restorers:
+            may = access.may_assign if type(subject) is str else access.may_change
+            if subject is None or may(subject):
+                restorer()
+
+    def may_assign(self, variable: Variable) -> bool:
+        """Whether a new value in `variable` may be the function's doing."""
+        key, holder = variable.key, variable.holder
+        if isinstance(holder, CellType):
+            return self.access.may_assign(self._cells.get(id(holder), key))
+        return self.access.may_assign(key) or self.access.may_replace_items(holder)
 
     def settle(self) -> None:
-        """Let go of what only `restore` and `generator_used` need."""
-        self._restorers, self._generators = [], []
+        """Let go of what only a recording needs."""
+        self._restorers, self._generators, self.access = [], [], Access()
 
     def located(self, label: str) -> str:
         """Return `label` with the line of the user's code that names it, if one does."""

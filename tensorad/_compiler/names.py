@@ -5,10 +5,13 @@ from __future__ import annotations
 import dis
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from tensorad._compiler.uses import handed_on
 
 _TESTS = ("isinstance", "type", "hasattr")
-_ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+_ASSIGNMENTS = {f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF")}
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
 class Names(NamedTuple):
@@ -21,6 +24,10 @@ class Names(NamedTuple):
     """Those in the arguments of `isinstance` and `hasattr`, beside `type(x)`, or in a pattern."""
     assigned: set[str]
     """The variables, attributes and items that it assigns."""
+    uses: set[tuple[str, float, bool]]
+    """Each name that it loads, with what `handed_on` says of that."""
+    dotted: set[tuple[str, str]]
+    """Each attribute that it may read, after the name of its owner if that is known, or ""."""
     lines: dict[str, int]
     """For each name, the line that assigns it, or else the first that mentions it."""
 
@@ -34,8 +41,8 @@ def _words(instructions: list[dis.Instruction]) -> set[str]:
 def names_in(code: CodeType) -> Names:
     """Return the names in `code`. The caller must not change the sets."""
     found, instructions = (
-        Names(set(), set(), set(), set(), set(), {}),
-        [*dis.get_instructions(code)],
+        Names(set(), set(), set(), set(), set(), set(), set(), {}),
+        [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"],
     )
     for at, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
@@ -45,6 +52,8 @@ def names_in(code: CodeType) -> Names:
             if kind in _ASSIGNMENTS:
                 found.assigned.add(name)
                 found.lines[name] = line
+        if kind in _LOADS:
+            found.uses.add((name, *handed_on(instructions, at)))
         if kind == "STORE_SUBSCR":
             found.assigned.update(_words(instructions[at - 1 : at]))
         elif kind == "MATCH_CLASS":
@@ -53,6 +62,8 @@ def names_in(code: CodeType) -> Names:
             found.imports.add(name)
         elif instruction.opcode in dis.hasname and not kind.endswith(("GLOBAL", "NAME")):
             found.attributes.add(name)
+            owner = instructions[at - 1]
+            found.dotted.add((owner.argval if owner.opname in _LOADS else "", name))
         elif instruction.opcode in dis.hasname:
             found.globals.add(name)
             if name in _TESTS:  # what follows, up to the branch or the end of the statement
@@ -62,10 +73,12 @@ def names_in(code: CodeType) -> Names:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             *sets, lines = names_in(constant)
-            for names, nested in zip(found[:-1], sets):
+            own: tuple[set[Any], ...] = found[:-1]
+            for names, nested in zip(own, sets):
                 names.update(nested)
             found.lines.update(lines | found.lines)
         for text in constant if isinstance(constant, tuple) else [constant]:
             if isinstance(text, str) and text.isidentifier():  # for getattr, match and the like
                 found.attributes.add(text)
+                found.dotted.add(("", text))
     return found

@@ -91,6 +91,12 @@ def _is_trusted(module: object) -> bool:
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+def _module_of(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return str(getattr(value if callable(value) else type(value), "__module__", ""))
+
+
 def _is_ours(kind: type) -> bool:
     return any(_package(base.__module__) == "tensorad" for base in kind.__mro__)
 
@@ -134,12 +140,19 @@ class _Walk:
         self._pending: list[tuple[str, Any]] = []
         self._seen: dict[Any, Any] = {}
         self._namespaces: list[_Namespace] = []
+        self._dotted: set[tuple[str, str]] = set()
+        self._aliases: dict[str, bool] = {}  # whether each name stands for tensorad alone
+        self.modules: set[str] = set()
+        """The modules that it has met, and those of the objects that it has."""
 
     def run(self, roots: list[tuple[str, Any]]) -> None:
         self._pending = roots
         while self._pending and self.found.obstacle is None:
             while self._pending:
                 label, value = self._pending.pop()
+                self.found.access.reached(value)
+                is_us = isinstance(value, ModuleType) and _package(value.__name__) == "tensorad"
+                self._aliases[label] = is_us and self._aliases.get(label, True)
                 is_inert = is_plain(value) or isinstance(value, _INERT)
                 if not is_inert and self._is_new(id(value), value):
                     self._visit(label, value)
@@ -156,7 +169,13 @@ class _Walk:
                     if name in self._attributes
                     or (any_attribute and space.may_be_read_unnamed(name))
                 ]
+                if space.module == "numpy" and "random" in named and self._is_our_random():
+                    named.remove("random")
                 self._follow(space, named)
+
+    def _is_our_random(self) -> bool:
+        """Whether the code names an attribute `random` only as in `ta.random`."""
+        return all(self._aliases.get(owner) for owner, name in self._dotted if name == "random")
 
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self._seen:
@@ -178,6 +197,9 @@ class _Walk:
                     self._pending.append((label, value))
 
     def _visit(self, label: str, value: Any) -> None:
+        self.modules.add(_module_of(value))
+        if isinstance(value, cached_property):
+            self.found.access.expose([str(value.attrname)])
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
             module = ".".join(str(getattr(value, "__module__", "")).split(".")[:2])
             if f"{module}.{name}" in _ENTROPY:
@@ -195,7 +217,7 @@ class _Walk:
             guarded = not _is_trusted(value.__name__)
             self._namespaces.append(_Namespace(label, vars(value), set(), value.__name__, guarded))
             if guarded:
-                self.found.watch_size(label, vars(value))
+                self.found.watch_names(label, vars(value))
         elif isinstance(value, type):
             self._class(value, constructed=True)
         elif isinstance(value, _GENERATORS):
@@ -224,6 +246,7 @@ class _Walk:
         items = [] if isinstance(value, list | deque) else list(value)
         if not isinstance(value, tuple | frozenset):
             items += [item for _, item in self.found.watch_items(label, value)]
+        self.found.access.holds(value, items)
         self._pending += [(f"an item of {label}", item) for item in items]
         if not _is_trusted(type(value).__module__):
             self._instance(label, value)
@@ -234,6 +257,7 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             self._pending.append((name, found.watch_cell(name, cell)))
         if is_trusted:  # a decorator's wrapper, say: only what it closes over is the user's
+            found.access.expose(code.co_freevars)
             if hasattr(function, "dispatch"):  # from functools.singledispatch
                 found.tested.add("Tensor")
             elif hasattr(function, "__wrapped__") and not _is_trusted(function.__module__):
@@ -246,6 +270,8 @@ class _Walk:
         self._attributes_of(label, vars(function))
         names = names_in(code)
         self._attributes |= names.attributes
+        self._dotted |= names.dotted
+        found.access.read(names)
         found.tested |= names.tested
         found.assigned |= names.assigned
         for name, line in names.lines.items():
@@ -272,10 +298,11 @@ class _Walk:
         used = frozenset().union(
             *[_names_used_by(base) for base in kind.__mro__ if base not in own]
         )
+        self.found.access.expose(used)
         for base in own:
             if self._is_new((base, "members"), _Namespace(base.__name__, base, set())):
                 self._namespaces.append(self._seen[base, "members"])
-                self.found.watch_size(base.__name__, vars(base))
+                self.found.watch_names(base.__name__, base)
             implicit = [
                 n for n, member in vars(base).items() if n.startswith("__") and callable(member)
             ]
@@ -315,6 +342,7 @@ class _Walk:
             value, SimpleNamespace | argparse.Namespace
         ):
             # Its methods are not searched, so any attribute may be read.
+            self.found.access.reached(members)
             watched = self.found.watch_items(label, members)
             self._pending += [(f"{label}.{name}", member) for name, member in watched]
         else:
@@ -324,6 +352,7 @@ class _Walk:
                     n for n, v in members.items() if _is_ours(type(v)) and type(v) is not Tensor
                 ]
                 names += [name for name, _ in members.get("_buffers", ()) if name in members]
+                self.found.access.expose(names)
             self._follow(self._attributes_of(label, members), names)
 
 
@@ -345,8 +374,13 @@ def environment_of(
     walk = _Walk(variables)
     roots = [("an argument", other) for other in others] + [("ta.random", t) for t in LIBRARY_STATE]
     walk.run([*roots, (getattr(function, "__name__", type(function).__name__), function)])
-    walk.found.watch_generator("np.random", np.random.mtrand._rand)
-    walk.found.watch_generator("random", random.random.__self__)  # type: ignore[attr-defined]
+    # Where other threads run, a draw from a global generator may be theirs.
+    is_alone, packages = threading.active_count() == 1, set(map(_package, walk.modules))
+    uses_numpys = any(module.startswith("numpy.random") for module in walk.modules)
+    if is_alone or uses_numpys or packages & {"scipy", "pandas"}:
+        walk.found.watch_generator("np.random", np.random.mtrand._rand)
+    if is_alone or "random" in packages:
+        walk.found.watch_generator("random", random.random.__self__)  # type: ignore[attr-defined]
     for other in others:
         walk.found.watch_identity(other)
     return walk.found

@@ -37,6 +37,8 @@ class Found:
     grad_read: bool = False
     """Whether the call relied on the `grad` that it found."""
     grad_set: bool = False
+    exposed: bool = False
+    """Whether the call may have written it after a refusal, when values are no longer marked."""
 
 
 class Recorder(Reader):
@@ -96,13 +98,22 @@ class Recorder(Reader):
             if tensor._marks is not None:
                 tensor._marks = {r: m for r, m in tensor._marks.items() if r is not self} or None
 
+    def _mark_on(self, found: Found) -> Node | None:
+        """Return the tensor's mark. It has none after a write by another thread."""
+        return (found.tensor._marks or {}).get(self)
+
     def undo(self) -> None:
-        """Put back the value and gradient of every tensor that existed before the call."""
+        """Put back each value and gradient that the call has written, and no other thread's."""
         for found in self.found.values():
-            tensor = found.tensor
+            tensor, mark = found.tensor, self._mark_on(found)
+            if found.grad_set:
+                tensor._grad = found.grad
+            if mark is None and not found.exposed:
+                continue
             tensor._drop_views()
-            tensor._array, tensor._backend = found.array, found.backend
-            tensor._node, tensor._grad = found.node, found.grad
+            if mark is not found.input:
+                tensor._array, tensor._backend = found.array, found.backend
+            tensor._node = found.node
             tensor._version += 1
 
     def _operand(self, operand: Any, dtype: DType | None, backend: Backend) -> Node | None:
@@ -162,6 +173,11 @@ class Recorder(Reader):
 
     def touch(self, tensor: Tensor) -> None:
         self.node_of(tensor)
+        if self.refusal is not None and (found := self.found.get(id(tensor))) is not None:
+            if not found.exposed and self._mark_on(found) is None:  # another thread's value
+                found.array, found.backend = tensor._array, tensor._backend
+                found.node = tensor._node
+            found.exposed = True
 
     def grad_accessed(self, tensor: Tensor, writing: bool) -> None:
         self.node_of(tensor)

@@ -161,7 +161,8 @@ class Recording:
             self.recorder.undo()
             self.environment.restore()
             for variable, value in zip(self.arguments.variables, self._originals):
-                variable.set(value)
+                if self.environment.may_assign(variable):
+                    variable.set(value)
 
     def _clean_up(self) -> None:
         """Leave nothing of the recording in the tensors and nodes that outlive it."""
@@ -206,8 +207,10 @@ class Recording:
                 for variable, value, original in zip(variables, values, self._originals):
                     if (now := variable.get()) is value:
                         variable.set(original)
-                    else:
+                    elif self.environment.may_assign(variable):
                         self._assigned.append((variable, now))
+                    else:
+                        recorder.refusal = recorder.refusal or _DISTURBED
             grads = [found.tensor._grad for found in recorder.found.values() if found.grad_set]
             for leaf in self._kept() + grads:
                 if isinstance(leaf, Tensor):
