@@ -85,7 +85,7 @@ class Executor:
                 with np.errstate(all="ignore"):
                     for call in calls:
                         call(arrays)
-            except (IndexError, ValueError):  # the eager run that follows raises the user's error
+            except Exception:  # the eager run that follows raises the user's error
                 return False
             write_all(commits, arrays)
             return True

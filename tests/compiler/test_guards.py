@@ -444,3 +444,25 @@ def test_a_warning_turned_into_an_error_still_leaves_no_mode_behind():
 def test_bad_options_are_refused(call, error):
     with pytest.raises(error, match="compile: "):
         call()
+
+
+def test_any_error_from_a_library_step_is_a_miss(backend):
+    calls = ta.zeros(1)
+
+    @ta.primitive
+    def solve(a):
+        if (a < 0).any():
+            raise RuntimeError("no convergence")
+        return a
+
+    @ta.compile(backend=backend)
+    def f(x):
+        calls[...] += 1
+        try:
+            return solve(x)
+        except RuntimeError:
+            return x + 8
+
+    assert [f(ta.tensor(x)).item() for x in (1.0, 2.0)] == [1, 2]
+    with pytest.warns(ta.CompileWarning, match="catches an error"):
+        assert (f(ta.tensor(-1.0)).item(), calls.item()) == (7, 3)
