@@ -199,7 +199,8 @@ class _Rules:
             for _ in range(int(exponent) - 1):
                 result = self._add(OPS["multiply"], (result, base), {}, base.shape, base.dtype)
             return result
-        if exponent in (0.5, -1) and base.dtype.kind == "f":  # NumPy takes these short cuts too
+        # NumPy takes these short cuts too, but not in float16, where -inf to the 0.5 is inf.
+        if exponent in (0.5, -1) and base.dtype in (np.float32, np.float64):
             op = OPS["sqrt" if exponent == 0.5 else "reciprocal"]
             return self._add(op, (base,), {}, base.shape, base.dtype)
         return None

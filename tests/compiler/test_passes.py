@@ -210,3 +210,11 @@ def test_a_power_of_zero_is_one_without_a_call():
     assert "power" not in [node.op.name for node in f.tape(x)]
     for _ in range(2):
         np.testing.assert_array_equal(f(x).numpy(), x**0.0, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_power_of_one_half_is_numpys_in_each_dtype(dtype, backend):
+    x, f = np.array([-np.inf, 4], dtype), ta.compile(lambda x: x**0.5, backend=backend)
+    for _ in range(2):
+        np.testing.assert_array_equal(f(ta.tensor(x)).numpy(), np.power(x, 0.5))
