@@ -15,11 +15,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tensorad._compiler.errors import warn
+
 MOST_BYTES = 128 << 20
 
 _ABANDONED_AFTER = 3600  # seconds; a partial file that is younger may still have its writer
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{40}\.so(\.\w+\.part)?")  # the folder may hold a user's files too
+_refused: set[str] = set()  # the folders that this process has already warned of
 
 
 def _folder() -> Path | None:
@@ -34,6 +37,13 @@ def _folder() -> Path | None:
     except (OSError, RuntimeError):
         return None
     is_shared = hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022)
+    if is_shared and folder not in _refused:
+        _refused.add(folder)
+        warn(
+            f"compile: the cache {folder} is not used, since another user owns it or can write to "
+            "it, so each process builds its code anew. Make it private with chmod 700, or set "
+            "TENSORAD_CACHE_DIR."
+        )
     return None if is_shared else Path(folder).resolve()
 
 

@@ -90,6 +90,9 @@ class Tape:
     def __len__(self) -> int:
         return len(self._playback.tape)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"<Tape of {len(self)} operation{'s' * (len(self) != 1)}>"
 

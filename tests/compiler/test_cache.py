@@ -128,8 +128,9 @@ def test_one_folder_may_forbid_running_code(in_cache, bench, monkeypatch):
 def test_a_library_is_not_taken_from_a_folder_that_others_can_write(bench):
     bench.plant(7)
     bench.folder.chmod(0o777)
-    assert answer(7) == 7
-    assert len(bench.runs) == 2
+    with pytest.warns(ta.CompileWarning, match="chmod 700") as caught:
+        assert (answer(7), answer(8)) == (7, 8)
+    assert (len(bench.runs), len(caught)) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -392,3 +392,8 @@ def test_a_tape_of_a_function_that_rebinds_a_tensor():
         state["total"] = ta.zeros(2)
         assert "state0 = v0" in str(tape) and [tape(ta.ones(2)).item() for _ in "abc"] == [2, 4, 6]
         assert state["total"].tolist() == [3, 3]
+
+
+def test_an_empty_tape_is_true():
+    tape = ta.record(lambda x: x, X)
+    assert (len(tape), bool(tape)) == (0, True)
