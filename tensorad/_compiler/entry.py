@@ -51,7 +51,9 @@ def compile(
         return lambda f: compile(f, backend, check, max_recordings)
     if not callable(f):
         raise TypeError(f"compile: got a {type(f).__name__}, expected a function or a module.")
-    from tensorad._compiler.function import Compiled, CompiledModule
+    from tensorad._compiler.function import Compiled
+    from tensorad._compiler.wrappers import CompiledModule
 
     is_module = not isinstance(f, type) and hasattr(f, "named_parameters")
-    return (CompiledModule if is_module else Compiled)(f, backend, check, max_recordings)
+    compiled = Compiled(f, backend, check, max_recordings)
+    return CompiledModule(compiled) if is_module else compiled

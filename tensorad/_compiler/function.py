@@ -23,6 +23,7 @@ from tensorad._compiler.native import Listing, NativeExecutor
 from tensorad._compiler.passes import optimize
 from tensorad._compiler.placement import Destination, Program, place
 from tensorad._compiler.plan import MISS, Plan, whole_tape
+from tensorad._compiler.playback import play_back
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
@@ -30,6 +31,7 @@ from tensorad._compiler.schedule import schedule
 from tensorad._compiler.shortcut import make_shortcut
 from tensorad._compiler.tape import Tape
 from tensorad._compiler.variable import Variable
+from tensorad._compiler.wrappers import CompiledMethod
 from tensorad._core.mode import Mode, current_mode
 from tensorad._core.node import can_differentiate
 from tensorad._core.tensor import Tensor
@@ -107,6 +109,7 @@ class Compiled:
         self._function, self._options = function, (backend, check, max_recordings)
         self._backend, self._check, self._max_recordings = self._options
         self._families = Families(max_recordings)
+        self._method: Compiled | None = None
         self._recording = Lock()
         self._repeating: set[int] = set()  # the threads in a call whose recording was refused
 
@@ -116,11 +119,27 @@ class Compiled:
         return {key: plans for family in self._families for key, plans in family.plans.items()}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = instance is not None and isinstance(self._function, FunctionType)
-        return MethodType(self, instance) if binds else self
+        function: Any = self._function
+        if instance is None:
+            return self
+        if type(function) is FunctionType:
+            return CompiledMethod(self, instance)
+        if isinstance(function, staticmethod | MethodType) or not hasattr(
+            type(function), "__get__"
+        ):
+            return self
+        if self._method is None:  # another descriptor, which may bind in a way of its own
+
+            def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return function.__get__(instance, type(instance))(*args, **kwargs)
+
+            method.__name__ = getattr(function, "__name__", type(function).__name__)
+            self._method = Compiled(method, *self._options)
+            self._method.stats = self.stats
+        return CompiledMethod(self._method, instance)
 
     def __getattr__(self, name: str) -> Any:
-        """Give the attributes of a compiled module, such as `parameters` and `eval`."""
+        """Give the attributes of the function, such as a custom rule's `defjvp`."""
         if name.startswith("__") or name == "_function":
             raise AttributeError(name)
         return getattr(self._function, name)
@@ -294,17 +313,6 @@ class Compiled:
             name = getattr(self._function, "__name__", type(self._function).__name__)
             warn(f"compile: {name} runs eagerly, because {reason}.")
 
-    def _trial(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Tape, list[Destination]]:
-        """Return the optimised tape of a call whose effects on tensors are undone."""
-        recording = Recording(self._function, self._arguments(args, kwargs, current_mode())[1])
-        recording.rehearse()
-        if recording.effects is None:
-            raise RuntimeError(f"compile: the function has no tape, because {recording.refusal}.")
-        tape, destinations = whole_tape(recording)
-        return optimize(tape), destinations
-
     def tape(self, /, *args: Any, **kwargs: Any) -> graph.Tape:
         """Return the optimised tape for these arguments. Tensors and arrays are left unchanged."""
         return graph.optimized_tape(self._function, args, kwargs, self._backend != "replay")
@@ -312,19 +320,8 @@ class Compiled:
     @compiling
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """Return the C generated for these arguments. Tensors and arrays are left unchanged."""
-        tape, destinations = self._trial(args, kwargs)
+        playback = play_back(self._function, args, kwargs).optimized()
+        tape, destinations = playback.tape, playback.destinations
         if not _on_cpu(tape):
             raise NotImplementedError("source: a step on CUDA replays CuPy calls, and has none.")
         return Listing(_program(tape, destinations, native=True)).kernels()
-
-
-class CompiledModule(Compiled):
-    """A compiled module. It passes for the module, so a parent finds its parameters and state."""
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._function.__class__
-
-    def __getitem__(self, key: Any) -> Any:
-        module: Any = self._function
-        return module[key]

@@ -53,7 +53,7 @@ class Playback:
 
     def __init__(self, rehearsal: Rehearsal, fuses: bool) -> None:
         self._rehearsal, self._fuses, self._is_optimised = rehearsal, fuses, False
-        self.tape, self._destinations = whole_tape(rehearsal.recording)
+        self.tape, self.destinations = whole_tape(rehearsal.recording)
         # Made now, since a plan takes the captured tensors to be as they were when recording.
         no_executor: Any = None
         self._guards = Plan(rehearsal.recording, no_executor)
@@ -77,7 +77,7 @@ class Playback:
         """Return the statements that write tensors, set gradients and return the result."""
         rehearsal, names = self._rehearsal, self.text.names
         inputs = [names[node] for node in self.tape.inputs]
-        outputs = {to.array: node for to, node in zip(self._destinations, self.tape.outputs)}
+        outputs = {to.array: node for to, node in zip(self.destinations, self.tape.outputs)}
         nodes = dict(enumerate(self.tape.inputs)) | outputs
 
         def ending(start: str, leaves: list[Any]) -> Ending:
@@ -105,8 +105,8 @@ class Playback:
         tape, effects = self.tape, self._rehearsal.effects
         fuses = self._fuses and all(node.backend is CPU for node in tape.nodes)
         is_native = has_native_form if fuses else lambda node: False
-        program = place(tape, schedule(tape, is_native), self._destinations, is_native)
-        arrays = {to.array: "result" for to in self._destinations}
+        program = place(tape, schedule(tape, is_native), self.destinations, is_native)
+        arrays = {to.array: "result" for to in self.destinations}
         inputs = [self.text.names[node] for node in tape.inputs]
         arrays |= {grad.slot: f"{inputs[slot]}.grad" for slot, grad in effects.grads_set if grad}
         return self.text.buffer_plan(program, arrays | dict(enumerate(inputs)))
@@ -122,7 +122,7 @@ class Playback:
                 f"{text.names[guard.inputs[1]]} and is now {constant_text(np.asarray(value))}"
             )
 
-        interpreter: Any = Interpreter(self.tape, self._destinations, guard_error)
+        interpreter: Any = Interpreter(self.tape, self.destinations, guard_error)
         plan = copy(self._guards)
         plan.executor = interpreter
         return plan
