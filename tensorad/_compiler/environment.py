@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._compiler.access import Access
+from tensorad._compiler.memos import contents_of
 from tensorad._compiler.variable import MISSING, Variable, getter
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten
@@ -150,6 +151,8 @@ class Environment:
         self.obstacle: str | None = None
         """Why the state cannot be guarded, if it cannot."""
         self.access = Access()
+        self.memos: list[Any] = []
+        """The caches of the user's functions."""
 
         self._passed = {variable.place for variable in variables}
         self._cells: dict[int, str] = {}
@@ -157,6 +160,7 @@ class Environment:
         self._owners: list[weakref.ref[Any]] = []
         self._items: list[tuple[Any, Any, Any, str]] = []
         self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str, Any]] = []
+        self._facts: list[tuple[Callable[[], bool], str]] = []
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
@@ -235,6 +239,19 @@ class Environment:
                 f"it can reach {label}, a masked or object array that guards cannot follow"
             )
 
+    def watch_memo(self, label: str, memo: Any) -> list[Any]:
+        """Guard that a function's cache keeps the results that it has, and return them."""
+        if (contents := contents_of(memo)) is None:
+            self.obstacle = f"it can reach the cache of {label}, which guards cannot see into"
+            return []
+        table, results = contents
+        label = f"the cache of {label}"
+        self.memos.append(memo)
+        self._entries += [(table.get, key, old, label, None) for key, old in list(table.items())]
+        if (info := memo.cache_info()).maxsize is not None:  # it gives an old link a new result
+            self._facts.append((lambda: memo.cache_info().misses == info.misses, label))
+        return results
+
     def watch_generator(self, label: str, generator: Any) -> None:
         """Note the state of a random generator, for `generator_used`."""
         generator = getattr(generator, "bit_generator", generator)
@@ -293,6 +310,7 @@ class Environment:
 
         return [
             *[f"{name(owner)}() is not None" for owner in self._owners],
+            *[f"{name(holds)}()" for holds, _ in self._facts],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
             *[f"{name(held)}[{name(key)}] is {name(old)}" for held, key, old, _ in self._items],
@@ -306,6 +324,9 @@ class Environment:
         try:
             if any(owner() is None for owner in self._owners):
                 yield label, None, None
+            for holds, label in self._facts:
+                if not holds():
+                    yield label, None, None
             for sized, size, label in self._sizes:
                 if len(sized) != size:
                     yield label, None, None

@@ -36,6 +36,7 @@ import numpy as np
 from tensorad._backend.device import Device
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.environment import Environment, is_plain
+from tensorad._compiler.memos import MEMO
 from tensorad._compiler.names import names_in
 from tensorad._compiler.variable import Variable
 from tensorad._core.op import Op
@@ -198,6 +199,9 @@ class _Walk:
 
     def _visit(self, label: str, value: Any) -> None:
         self.modules.add(_module_of(value))
+        if isinstance(value, MEMO) and not _is_trusted(_module_of(value)):
+            results = self.found.watch_memo(label, value)
+            self._pending += [(f"a result of {label}", result) for result in results]
         if isinstance(value, cached_property):
             self.found.access.expose([str(value.attrname)])
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):

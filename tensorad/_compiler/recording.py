@@ -29,6 +29,7 @@ from tensorad._compiler.effects import Handle as Handle
 from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.errors import Unreplayable
 from tensorad._compiler.lineage import entry
+from tensorad._compiler.memos import on_miss
 from tensorad._compiler.reach import environment_of
 from tensorad._compiler.recorder import Found, Recorder
 from tensorad._compiler.variable import Variable
@@ -202,7 +203,8 @@ class Recording:
             variable.set(value)
         with switch(readers=(recorder,)), self._echo.installed():
             try:
-                self.result = self._function(*args, **kwargs)
+                with on_miss(self.environment.memos, self._stop_at):
+                    self.result = self._function(*args, **kwargs)
             finally:
                 for variable, value, original in zip(variables, values, self._originals):
                     if (now := variable.get()) is value:
@@ -216,6 +218,13 @@ class Recording:
                 if isinstance(leaf, Tensor):
                     recorder.touch(leaf)
                     self._left.append(root_of(leaf))
+
+    def _stop_at(self, memo: Any) -> None:
+        """Leave it to an eager call to fill a cache. The next recording may find it filled."""
+        self.changed_state = self.recorder.refusal is None
+        name = self.environment.located(memo.__name__)
+        self.recorder.refusal = self.recorder.refusal or f"it keeps filling the cache of {name}"
+        raise Unreplayable
 
     def _kept(self) -> list[Any]:
         """Return the leaves of the result, and of the values that the call gave to variables."""
