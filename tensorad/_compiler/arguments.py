@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,12 +120,52 @@ class Arguments:
                 structures += structure[2]
         return found
 
-    def with_inputs(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        """Return the arguments, the keywords and each variable's value, around `tensors`."""
+    def containers(self) -> list[Any]:
+        """Return the containers among the arguments and keywords, each before those in it."""
+        found: list[Any] = []
+        pending = (
+            list(zip((self.args, self.kwargs), self.structure[2]))[::-1] if self.structure else []
+        )
+        while pending:
+            tree, structure = pending.pop()
+            if structure is not None:
+                found.append(tree)
+                pending += reversed(list(_parts(tree, structure)))
+        return [tree for tree in found if tree is not self.args and tree is not self.kwargs]
+
+    def with_inputs(self, tensors: Sequence[Tensor], kept: Collection[int]) -> tuple[Any, ...]:
+        """Return the arguments, the keywords and each variable's value, around `tensors`.
+
+        A container whose id is in `kept` is passed as it is, with what it holds.
+        """
         floats = iter([t for value, t in zip(self.inputs, tensors) if is_float(value)])
         others = {id(value): tensor for value, tensor in zip(self.inputs, tensors)}
         leaves = [next(floats) if is_float(v) else others.get(id(v), v) for v in self.leaves]
-        return (leaves, {}) if self.structure is None else unflatten(self.structure, leaves)
+        if self.structure is None:
+            return leaves, {}
+        args, kwargs, *values = unflatten(self.structure, leaves)
+        if kept:
+            args = _with_originals(args, self.args, self.structure[2][0], kept)
+            kwargs = _with_originals(kwargs, self.kwargs, self.structure[2][1], kept)
+        return args, kwargs, *values
+
+
+def _parts(tree: Any, structure: Any) -> Iterator[tuple[Any, Structure]]:
+    """Return what a container holds, each with its structure."""
+    kind, keys, parts = structure
+    if keys is None:
+        return zip(tree, parts)
+    return zip(tree.values() if issubclass(kind, dict) else [getattr(tree, k) for k in keys], parts)
+
+
+def _with_originals(rebuilt: Any, tree: Any, structure: Structure, kept: Collection[int]) -> Any:
+    if structure is None:
+        return rebuilt
+    if id(tree) in kept:
+        return tree
+    pairs = zip(_parts(rebuilt, structure), _parts(tree, structure))
+    children = [_with_originals(new, old, part, kept) for (new, _), (old, part) in pairs]
+    return unflatten((structure[0], structure[1], (None,) * len(children)), children)
 
 
 def is_float(value: Any) -> bool:

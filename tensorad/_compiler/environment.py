@@ -140,6 +140,8 @@ class Environment:
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self.tensors: dict[int, Tensor] = {}
         self.arrays: list[np.ndarray] = []
+        self.containers: dict[int, type] = {}
+        """The type of each list, dict and dataclass, by id. One that is passed too is not rebuilt."""
         self.names: set[str] = set()
         """The globals and attributes that the user's code names."""
         self.tested: set[str] = set()

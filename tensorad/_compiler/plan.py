@@ -133,15 +133,20 @@ class Plan:
 
         self._home = recording.home
         self._signatures = list(map(_signature, self.watched))
-        self._pinned = self._also_captured(inputs)
+        self._pinned = self._also_captured(recording.arguments)
         for slot in self.written:  # a plan on the CPU writes straight into a caller's array
             if slot >= len(inputs) or type(inputs[slot]) is not np.ndarray or self._home is not CPU:
                 self.stood_in.add(slot)
 
-    def _also_captured(self, inputs: list[Any]) -> list[tuple[int, int]]:
-        """Return the arguments that the function can also reach by name."""
-        captured = self.environment.tensors
-        return [(at, id(value)) for at, value in enumerate(inputs) if id(value) in captured]
+    def _also_captured(self, arguments: Arguments) -> list[tuple[int, int]]:
+        """Return the tensors and containers among the arguments that the function can name."""
+        tensors, containers = self.environment.tensors, self.environment.containers
+        values = arguments.inputs + (arguments.containers() if containers else [])
+        return [
+            (at, key)
+            for at, key in enumerate(map(id, values))
+            if key in tensors or key in containers
+        ]
 
     def check_captured(self) -> bool:
         """Check the captured tensors if one has changed, and put their arrays in C order."""
@@ -186,24 +191,26 @@ class Plan:
         array = np.asarray(value)
         return CPU.contiguous(array) if self._home is CPU else self._home.from_host(array)
 
-    def _applies(self, inputs: list[Any]) -> bool:
+    def _applies(self, arguments: Arguments) -> bool:
         """Whether the guards on Python state, on captured tensors and on aliasing hold."""
         return (
             self.environment.change() is None
             and self.check_captured()
-            and self._also_captured(inputs) == self._pinned
-            and not writes_are_shared(inputs, self.written, self.state_ids, self.environment)
+            and self._also_captured(arguments) == self._pinned
+            and not writes_are_shared(
+                arguments.inputs, self.written, self.state_ids, self.environment
+            )
         )
 
     def __call__(self, arguments: Arguments) -> Any:
         """Do what the function would do and return its result, or return MISS."""
-        return holding(self.locks, self._replay, arguments.inputs)
+        return holding(self.locks, self._replay, arguments)
 
-    def _replay(self, inputs: list[Any]) -> Any:
-        effects = self.effects
+    def _replay(self, arguments: Arguments) -> Any:
+        effects, inputs = self.effects, arguments.inputs
         slots = inputs + effects.captured
         if (
-            not self._applies(inputs)
+            not self._applies(arguments)
             or (found := self._found_grads(slots) if effects.grads_found else []) is None
         ):
             return MISS

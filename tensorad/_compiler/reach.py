@@ -14,10 +14,11 @@ import random
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from functools import cached_property, lru_cache, partial, partialmethod
 from types import (
     BuiltinMethodType,
@@ -202,6 +203,8 @@ class _Walk:
         if isinstance(value, MEMO) and not _is_trusted(_module_of(value)):
             results = self.found.watch_memo(label, value)
             self._pending += [(f"a result of {label}", result) for result in results]
+        if type(value) in (list, dict, OrderedDict) or is_dataclass(type(value)):
+            self.found.containers[id(value)] = type(value)
         if isinstance(value, cached_property):
             self.found.access.expose([str(value.attrname)])
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):

@@ -233,7 +233,7 @@ class Recording:
     def _record(self) -> bool:
         """Call the function on the stand-ins. Return whether that can count as the real call."""
         self._begin()
-        passed = self.arguments.with_inputs(self._tensors)
+        passed = self.arguments.with_inputs(self._tensors, self.environment.containers)
         leaves, structure = flatten(passed, holds_only_data)
         try:
             self._call(*passed)
@@ -254,6 +254,9 @@ class Recording:
             return False
         if self._stand_ins_mislead():
             self.refusal = "it writes an array or view that is read-only, strided or shares memory"
+            return False
+        if self._keeps_view_of_view():
+            self.refusal = "it returns or keeps a view of an argument that is itself a view"
             return False
         self._conclude()
         return self.refusal is None or self._was_faithful()
@@ -291,6 +294,15 @@ class Recording:
         written = {key for key in found if self._is_written(found[key])}
         positions = [at for at, tensor in enumerate(self._tensors) if id(tensor) in written]
         return writes_are_shared(inputs, positions, written, self.environment)
+
+    def _keeps_view_of_view(self) -> bool:
+        """Whether the call leaves a view of a stand-in, where eager code's reaches a tensor."""
+        pairs = zip(self.arguments.inputs, self._tensors)
+        views = {id(t) for value, t in pairs if isinstance(value, Tensor) and t is not value}
+        return any(
+            isinstance(leaf, Tensor) and leaf._view is not None and id(leaf._view.root) in views
+            for leaf in self._kept()
+        )
 
     def _hand_back(self) -> None:
         """Write to the caller's arguments, and take the stand-ins out of what the call leaves."""

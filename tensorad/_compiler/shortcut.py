@@ -67,6 +67,7 @@ class _Writer:
         self._known: dict[int, str] = {}
         self._checks: list[str] = []
         self._leaves: list[str] = []
+        self._containers: list[str] = []
         self._tensors: list[str] = []
         self._arrays: list[str] = []
 
@@ -115,6 +116,7 @@ class _Writer:
         self._require(f"len(args) == {len(args[2])}")  # an exception would be a slow way to miss
         self._open("args", args)
         self._open("kwargs", kwargs)
+        self._check_containers()
         for number, (variable, structure) in enumerate(zip(arguments.variables, values)):
             self._checks.append(f"v{number} = {self._name(variable.get)}()")
             self._take_apart(f"v{number}", structure)
@@ -124,6 +126,7 @@ class _Writer:
             self._leaves.append(tree)
         else:
             self._require(f"type({tree}) is {self._name(structure[0])}")
+            self._containers.append(tree)
             self._open(tree, structure)
 
     def _open(self, tree: str, structure: Any) -> None:
@@ -141,6 +144,16 @@ class _Writer:
             self._checks.append(f"[{', '.join(parts)}] = {items}")
         for part, child in zip(parts, children):
             self._take_apart(part, child)
+
+    def _check_containers(self) -> None:
+        """Require the same containers to be, or not to be, ones that the function can name."""
+        named = self._plan.environment.containers
+        kinds = set(named.values())
+        for tree, value in zip(self._containers, self._arguments.containers(), strict=True):
+            if id(value) in named:
+                self._require(f"id({tree}) == {id(value)}")
+            elif type(value) in kinds:
+                self._require(f"id({tree}) not in {self._name(named)}")
 
     def _check_leaves(self) -> None:
         """Require each leaf to be as good as the one in hand, and note the inputs among them."""

@@ -188,6 +188,41 @@ def attributes_of_functions_modules_and_tensors(compile):
     return results
 
 
+@program
+def a_container_that_is_passed_and_captured(compile):
+    state = {"w": ta.tensor(1.0)}
+
+    @compile
+    def f(passed):
+        state["w"] = state["w"] + 1
+        return passed["w"] * 1
+
+    return [f(state) for _ in range(5)]
+
+
+@program
+def the_identity_of_a_container(compile):
+    @dataclasses.dataclass(eq=False)
+    class Layer:
+        w: ta.Tensor
+        k: float
+
+    first, second, other = Layer(ONE, 1.0), Layer(ONE, 1.0), Layer(ONE, 1.0)
+    scales = {first: 10, second: 20}
+    f = compile(lambda layers: layers[0].w * layers[0].k * scales.get(layers[0], 1))
+    results = [f([layer]) for layer in (other, first, second, other) for _ in range(3)]
+    first.k = 2.0
+    return results, f([first])
+
+
+@program
+def a_view_of_a_view_reaches_the_base(compile):
+    whole, f = ta.zeros(4), compile(lambda part: part[1:])
+    for _ in range(3):
+        f(whole[:3])[...] += 1
+    return whole
+
+
 @pytest.mark.parametrize("run", PROGRAMS, ids=lambda run: run.__name__)
 def test_compiled_is_as_eager(run):
     assert repr(run(ta.compile(backend="replay"))) == repr(run(lambda f: f))
