@@ -146,6 +146,8 @@ class Environment:
         """The globals and attributes that the user's code names."""
         self.tested: set[str] = set()
         """The names of the types and attributes that it tests values for."""
+        self.classes: list[tuple[str, type]] = []
+        """The classes that it can reach, each with every route to it."""
         self.assigned = {"training"}
         """The names that it assigns, and the one that `Module.train` does."""
         self.lines: dict[str, str] = {}
@@ -288,7 +290,7 @@ class Environment:
 
     def settle(self) -> None:
         """Let go of what only a recording needs."""
-        self._restorers, self._generators, self.access = [], [], Access()
+        self._restorers, self._generators, self.classes, self.access = [], [], [], Access()
 
     def located(self, label: str) -> str:
         """Return `label` with the line of the user's code that names it, if one does."""

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from tensorad._compiler.uses import handed_on
 
-_TESTS = ("isinstance", "type", "hasattr")
+_TESTS = ("isinstance", "issubclass", "type", "hasattr")
 _ASSIGNMENTS = {f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF")}
+_NAMING = ("LOAD_CONST", "LOAD_DEREF", "LOAD_FAST")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
@@ -33,7 +34,7 @@ class Names(NamedTuple):
 
 
 def _words(instructions: list[dis.Instruction]) -> set[str]:
-    named = [i for i in instructions if i.opcode in dis.hasname or i.opname == "LOAD_CONST"]
+    named = [i for i in instructions if i.opcode in dis.hasname or i.opname in _NAMING]
     return {i.argval for i in named if isinstance(i.argval, str)}
 
 

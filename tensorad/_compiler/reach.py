@@ -29,6 +29,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
     SimpleNamespace,
+    UnionType,
 )
 from typing import Any, NamedTuple
 
@@ -153,6 +154,9 @@ class _Walk:
             while self._pending:
                 label, value = self._pending.pop()
                 self.found.access.reached(value)
+                if isinstance(value, type | UnionType):
+                    kinds = getattr(value, "__args__", ()) if type(value) is UnionType else [value]
+                    self.found.classes += [(label, k) for k in kinds if isinstance(k, type)]
                 is_us = isinstance(value, ModuleType) and _package(value.__name__) == "tensorad"
                 self._aliases[label] = is_us and self._aliases.get(label, True)
                 is_inert = is_plain(value) or isinstance(value, _INERT)
@@ -229,6 +233,8 @@ class _Walk:
             self._class(value, constructed=True)
         elif isinstance(value, _GENERATORS):
             self.found.watch_generator(label, value)
+        elif isinstance(value, UnionType):
+            return
         elif isinstance(value, weakref.ref):
             self._pending.append((label, value()))
         elif isinstance(value, tuple | frozenset | list | set | deque | dict | MappingProxyType):

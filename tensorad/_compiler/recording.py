@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
 
@@ -22,6 +22,7 @@ from tensorad._compiler.arguments import (
     write_back,
     writes_are_shared,
 )
+from tensorad._compiler.disguise import disguised
 from tensorad._compiler.echo import Echo
 from tensorad._compiler.effects import Altered, Survey
 from tensorad._compiler.effects import Effects as Effects
@@ -36,9 +37,11 @@ from tensorad._compiler.variable import Variable
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import switch
 from tensorad._core.node import Node, ancestors, can_differentiate, next_serial
+from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten, unflatten
 from tensorad._ops.creation import identity
+from tensorad._ops.pointwise import copy
 from tensorad._ops.views import root_of
 
 _DISTURBED = "another thread changes a tensor that it uses"
@@ -47,8 +50,8 @@ _DISTURBED = "another thread changes a tensor that it uses"
 class _WaryRecorder(Recorder):
     """A recorder for a user's function, beside which other threads may run."""
 
-    copied_host_data = False
-    """Whether a stand-in has given out a copy, where eager code would have had the array itself."""
+    stand_in_showed = False
+    """Whether a stand-in has done what its array or float would not, such as give out a copy."""
 
     def node_of(self, tensor: Tensor) -> Node | None:
         node = super().node_of(tensor)
@@ -58,8 +61,27 @@ class _WaryRecorder(Recorder):
 
     def escaped(self, tensor: Tensor, how: str) -> None:
         super().escaped(tensor, how)
-        if tensor.shape and tensor._stands_for_host_data():
-            self.copied_host_data = True
+        self.stand_in_showed |= tensor._stands_for_host_data()
+
+    def read(
+        self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
+    ) -> None:
+        super().read(op, operands, params, results)
+        if op is copy and results[0].dtype.kind in "iu":
+            (source,) = operands
+            if isinstance(source, Tensor) and source._kind == WEAK:
+                self._fits(source, np.iinfo(results[0].dtype))
+
+    def _fits(self, number: Tensor, limits: np.iinfo[Any]) -> None:
+        """Guard that a float fits an integer dtype: NumPy raises for a Python float that does not."""
+        bounds = {"greater": float(limits.min - 1), "less": float(limits.max + 1)}
+        if not bounds["greater"] < number._backend.to_host(number._array) < bounds["less"]:
+            self.refuse(f"it converts a float argument that does not fit {limits.dtype}")
+            self.stand_in_showed = True
+        elif self.refusal is None and (node := self.node_of(number)) is not None:
+            for name, bound in bounds.items():
+                limit = self.builder.constant(np.array(bound), node.backend)
+                self._expect(self.builder.derive(OPS[name], node, limit), np.array(True))
 
 
 def _home(arguments: Arguments, environment: Environment) -> Backend:
@@ -71,6 +93,13 @@ def _home(arguments: Arguments, environment: Environment) -> Backend:
     return devices.pop() if len(devices) == 1 else current_backend()
 
 
+def _tells_apart(test: type, real: type) -> bool:
+    try:
+        return issubclass(real, test) != issubclass(Tensor, test)
+    except TypeError:  # a protocol with data members, which `isinstance` looks for on the value
+        return False
+
+
 def _tests_types(arguments: Arguments, environment: Environment) -> bool:
     """Whether the code may ask something of a float or an array that a tensor answers otherwise."""
     kinds = {type(value) for value in arguments.inputs if not isinstance(value, Tensor)}
@@ -78,6 +107,15 @@ def _tests_types(arguments: Arguments, environment: Environment) -> bool:
     for kind in kinds:
         telling |= {"ndarray"} if kind is np.ndarray else {"float", "floating", "Real", "Number"}
         telling |= {n for n in environment.tested if hasattr(kind, n) != hasattr(Tensor, n)}
+        for label, other in environment.classes:  # by any other name, or by none
+            name = label.replace(" ", ".").rpartition(".")[2]
+            is_tested = (
+                name in environment.tested
+                or label.endswith("an argument")
+                or ("a default of" in label)
+            )
+            if environment.tested and is_tested and _tells_apart(other, kind):
+                return True
     # These ask by other means, and NumPy's shuffle garbles the rows of what is no NumPy array.
     asks = not environment.names.isdisjoint(("isscalar", "AttributeError", "shuffle"))
     return bool(kinds and asks) or not telling.isdisjoint(environment.tested)
@@ -107,7 +145,7 @@ class Recording:
         self._entries: set[Node] = set()
         self._assigned: list[tuple[Variable, Any]] = []
         self._left: list[Tensor] = []  # what the call returns, assigns or leaves in a grad
-        self._tensors = [stand_in(value, self.home) for value in arguments.inputs]
+        self._tensors = [disguised(stand_in(value, self.home), value) for value in arguments.inputs]
         self.recorder = _WaryRecorder([*self._tensors, *self.environment.tensors.values()])
 
     def run(self, accept: Callable[[Recording], None]) -> None:
@@ -271,7 +309,7 @@ class Recording:
             return True
         if self.environment.change() is not None:  # it may have kept a stand-in or a rebuilt list
             return False
-        if self.recorder.made_float or self.recorder.copied_host_data:
+        if self.recorder.made_float or self.recorder.stand_in_showed:
             return False
         return self._was_genuine() or all(
             leaf._node is not None  # so eager code has a tensor too, and no array or float

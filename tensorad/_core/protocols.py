@@ -62,6 +62,8 @@ def describe(tensor: Tensor) -> str:
     if tensor._batch():
         return f"tensor(<one for each example>, shape={tensor.shape}, dtype={tensor.dtype})"
     array = for_text(tensor)
+    if tensor._kind == WEAK and not tensor._has_derivative():
+        return repr(array.item())
     parts = [np.array2string(array, separator=", ", prefix="tensor(")]
     if array.size == 0 and array.ndim > 1:
         parts.append(f"shape={array.shape}")

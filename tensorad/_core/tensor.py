@@ -37,6 +37,10 @@ def _keep_weak(result: Tensor, other: Any) -> None:
         result._kind = WEAK
         for reader in current_mode().readers:
             reader.float_arithmetic(result)
+    elif type(other) is complex and not result._has_derivative():  # no tensor is a weak complex
+        for reader in current_mode().readers:
+            reader.float_arithmetic(result)
+            reader.escaped(result, "complex arithmetic on a float argument")
 
 
 def _unary(name: str) -> Callable[[Tensor], Tensor]:
@@ -501,7 +505,14 @@ class Tensor(Handle):
     __invert__ = _unary("invert")
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return int(self.round()) if ndigits is None else self.round(ndigits)
+        if ndigits is None:
+            return int(self.round())
+        if self._kind == WEAK and not self._has_derivative() and not self._batch():
+            return round(float(self), ndigits)  # Python rounds in decimal, and NumPy does not
+        result = self.round(ndigits)
+        if self._kind == WEAK:
+            _keep_weak(result, self)
+        return result
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other

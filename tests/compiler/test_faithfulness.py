@@ -1,5 +1,6 @@
 """Programs in which a stand-in or a rebuilt argument could show. Compiled, each is as eager."""
 
+import collections.abc
 import dataclasses
 import functools
 import queue
@@ -221,6 +222,60 @@ def a_view_of_a_view_reaches_the_base(compile):
     for _ in range(3):
         f(whole[:3])[...] += 1
     return whole
+
+
+@program
+def type_tests_by_other_names(compile):
+    number, union, array, ours = (int, float), int | float, np.ndarray, ta.Tensor
+    holder = types.SimpleNamespace(kinds={"many": collections.abc.Iterable})
+
+    def is_a(value, kind):
+        return isinstance(value, kind)
+
+    tests = [
+        lambda a: isinstance(a, number),
+        lambda a: isinstance(a * 2, union),
+        lambda a: isinstance(a[0] if np.ndim(a) else a, array),
+        lambda a: isinstance(a, ours),
+        lambda a: is_a(a, array),
+        lambda a: is_a(a, holder.kinds["many"]),
+        lambda a: a.__class__ is float,
+        lambda a: getattr(a, "requires_grad", None) is None,
+        lambda a: getattr(a, "strides", None) is None,
+        lambda a: getattr(a, "shape", None) is None,
+    ]
+    functions = [compile(lambda x, a, test=test: x * test(a)) for test in tests]
+    return [f(ONE, a) for f in functions for a in (2.0, 3.0, np.ones((1, 1)), np.ones((1, 1)))]
+
+
+@program
+def a_float_as_text_rounded_and_complex(compile):
+    table = {"0.15": 3, "0.3": 4}
+    uses = [
+        lambda x, a: x * table.get(str(a), 0),
+        lambda x, a: x * table.get(repr(a * 2), 0),
+        lambda x, a: x * table.get("%s" % a, 0),  # noqa: UP031
+        lambda x, a: x * round(a, 1),
+        lambda x, a: x * a.real,
+        lambda x, a: x * (a * 1j),
+    ]
+    return [f(ONE.astype("f"), a) for f in map(compile, uses) for a in (0.15, 0.15, 0.5)]
+
+
+@program
+def a_float_that_does_not_fit_an_integer_array(compile):
+    @compile
+    def write(array, value):
+        array[0] = value
+
+    results = []
+    for value in (1.5, 2.5, 3.5, np.nan, 1e30, 4.5):
+        try:
+            write(array := np.zeros(1, int), value)
+        except (ValueError, OverflowError) as error:
+            results.append(type(error))
+        results.append(array)
+    return results
 
 
 @pytest.mark.parametrize("run", PROGRAMS, ids=lambda run: run.__name__)
