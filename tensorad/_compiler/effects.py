@@ -126,8 +126,6 @@ class Survey:
         for leaf in leaves:
             if not isinstance(leaf, Tensor) and not is_plain(leaf):
                 raise Unreplayable(f"it {verb} a {type(leaf).__name__}, which a replay cannot make")
-            if isinstance(leaf, str | bytes) and self._recorder.made_text:
-                raise Unreplayable(f"it {verb} text that may show a tensor's value")
         return [self._handle(v) if isinstance(v, Tensor) else v for v in leaves], structure
 
     def _handle(self, tensor: Tensor) -> Handle:

@@ -11,9 +11,11 @@ import numpy as np
 
 from tensorad._backend.dtypes import DType
 from tensorad._backend.protocol import Array, Backend
+from tensorad._compiler.output import is_output
 from tensorad._compiler.tape import INPUT, Builder, expect
 from tensorad._core.dispatch import promotion_types
 from tensorad._core.frames import users_frame
+from tensorad._core.handle import WEAK
 from tensorad._core.mode import Reader
 from tensorad._core.node import PICK, Node, can_differentiate
 from tensorad._core.op import OPS, Op
@@ -54,7 +56,6 @@ class Recorder(Reader):
         self.found: dict[int, Found] = {}
         self.refusal: str | None = None
         self.made_float = False  # a tensor has stood for a Python float
-        self.made_text = False
         self._known = {id(tensor): tensor for tensor in known}
         self._numbers: dict[tuple[Any, ...], Node] = {}
 
@@ -207,7 +208,8 @@ class Recorder(Reader):
         self.refuse(f"it uses {how}")
 
     def formatted(self, tensor: Tensor) -> None:
-        self.made_text = True
+        if tensor._kind != WEAK and not is_output():  # a float's value is guarded
+            self.escaped(tensor, "a tensor's text, other than to print or log it,")
 
     def float_arithmetic(self, result: Tensor) -> None:
         self.made_float = True

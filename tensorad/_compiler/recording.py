@@ -31,6 +31,7 @@ from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.errors import Unreplayable
 from tensorad._compiler.lineage import entry
 from tensorad._compiler.memos import on_miss
+from tensorad._compiler.output import is_output
 from tensorad._compiler.reach import environment_of
 from tensorad._compiler.recorder import Found, Recorder
 from tensorad._compiler.variable import Variable
@@ -62,6 +63,11 @@ class _WaryRecorder(Recorder):
     def escaped(self, tensor: Tensor, how: str) -> None:
         super().escaped(tensor, how)
         self.stand_in_showed |= tensor._stands_for_host_data()
+
+    def formatted(self, tensor: Tensor) -> None:
+        super().formatted(tensor)
+        # Eager code may have an array here, whose text is another.
+        self.stand_in_showed |= tensor._node is None and not is_output()
 
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
@@ -314,7 +320,7 @@ class Recording:
         return self._was_genuine() or all(
             leaf._node is not None  # so eager code has a tensor too, and no array or float
             if isinstance(leaf, Tensor)
-            else is_plain(leaf) and not (isinstance(leaf, str | bytes) and self.recorder.made_text)
+            else is_plain(leaf)
             for leaf in self._kept()
         )
 

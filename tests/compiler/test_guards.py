@@ -298,7 +298,9 @@ UNREPLAYABLE = {
     "item": (lambda: lambda x: x * x.item(), r"item\(\) at .*test_guards.py:\d+"),
     "numpy": (lambda: lambda x: ta.tensor(x.numpy() + 1), r"numpy\(\)"),
     "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
-    "text": (lambda: lambda x: f"{x:.1f}", "returns text"),
+    "text": (lambda: lambda x: f"{x:.1f}", r"text.* at .*test_guards.py:\d+"),
+    "parsed text": (lambda: lambda x: x * float(f"{x:.1f}"), "text"),
+    "tested text": (lambda: lambda x: x + ("3" in str(x)), "text"),
     "object": (lambda: lambda x: {1, 2}, "returns a set"),
     "generator": (numpy_generator, r"random generator rng at .*test_guards.py:\d+"),
     "np.random": (lambda: lambda x: x * np.random.rand(), "np.random"),  # noqa: NPY002
@@ -345,6 +347,18 @@ def test_recordings_are_bounded_and_the_plans_made_still_serve():
         assert [f(ta.ones(n)).item() for n in (1, 2, 3, 4, 1)] == [1, 2, 3, 4, 1]
     assert len(caught) == 1
     assert counts(f) == (2, 1, 2)
+
+
+def test_logging_a_tensor_is_no_obstacle(caplog):
+    logger = logging.getLogger(__name__)
+
+    @compile
+    def f(x):
+        logger.warning("%s and %s", x, ", ".join([f"{part:.0f}" for part in x]))
+        return x + 1
+
+    assert [f(ta.tensor([x])).item() for x in (1.0, 2.0)] == [2, 3]
+    assert (caplog.messages, counts(f)) == (["tensor([1.]) and 1"], (1, 1, 0))
 
 
 def test_printing_happens_only_while_recording(capsys):
