@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from operator import is_
+from operator import getitem, is_
 from types import (
     CellType,
     CodeType,
@@ -122,6 +122,12 @@ def _drop_new_entries(holder: Any, names: set[str], access: Access) -> None:
             Variable(holder, name).set(MISSING)
 
 
+def _put_shell(find: Callable[[], Any], name: str, old: Any) -> None:
+    value = find()
+    if value is not None and (type(value) if name == "__class__" else vars(value)) is not old:
+        object.__setattr__(value, name, old)
+
+
 def _members(holder: Any) -> Mapping[str, Any]:
     return holder if isinstance(holder, dict) else vars(holder)
 
@@ -165,6 +171,7 @@ class Environment:
         self._items: list[tuple[Any, Any, Any, str]] = []
         self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str, Any]] = []
         self._facts: list[tuple[Callable[[], bool], str]] = []
+        self._shells: list[tuple[Callable[[], Any], type, dict[str, Any], str]] = []
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
@@ -204,6 +211,13 @@ class Environment:
     def watch_size(self, label: str, sized: Sized) -> None:
         """Guard the length of something."""
         self._sizes.append((sized, len(sized), label))
+
+    def watch_shell(self, label: str, value: Any) -> None:
+        """Guard that an instance is given no other `__class__` or `__dict__`."""
+        find = weakref.ref(value) if is_owner(value) else partial(getitem, (value,), 0)
+        self._shells.append((find, type(value), vars(value), label))
+        for name, old in (("__class__", type(value)), ("__dict__", vars(value))):
+            self._restorers.append((name, partial(_put_shell, find, name, old)))
 
     def watch_names(self, label: str, holder: Any) -> None:
         """Guard that a class, or the dict of an object or module, gains no attribute."""
@@ -304,16 +318,23 @@ class Environment:
         `name` binds an object to a name.
         """
         missing, has_contents = name(MISSING), name(_has_contents)
+        shelled = {id(find) for find, *_ in self._shells}  # an object has but one plain reference
 
         def entry(get: Any, key: Any, old: Any, holder: Any) -> str:
             if old is not MISSING and type(holder) is dict:  # these forms spare a call each
                 return f"{name(holder)}[{name(key)}]"
+            if old is not MISSING and isinstance(holder, type):
+                return f"{name(vars(holder))}[{name(key)}]"
             if type(holder) in (FunctionType, CellType) and key in _OWN_FIELDS:
                 return f"{name(holder)}.{key}"
             return f"{name(get)}({name(key)}, {missing})"
 
         return [
-            *[f"{name(owner)}() is not None" for owner in self._owners],
+            *[f"{name(owner)}() is not None" for owner in self._owners if id(owner) not in shelled],
+            *[
+                f"type(o := {name(find)}()) is {name(kind)} and o.__dict__ is {name(members)}"
+                for find, kind, members, _ in self._shells
+            ],
             *[f"{name(holds)}()" for holds, _ in self._facts],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
@@ -328,6 +349,9 @@ class Environment:
         try:
             if any(owner() is None for owner in self._owners):
                 yield label, None, None
+            for find, kind, members, label in self._shells:
+                if type(find()) is not kind or vars(find()) is not members:
+                    yield label, None, None
             for holds, label in self._facts:
                 if not holds():
                     yield label, None, None

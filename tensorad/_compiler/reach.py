@@ -20,6 +20,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache, partial, partialmethod
+from operator import attrgetter, methodcaller
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -50,6 +51,9 @@ MOST_GUARDS = 50_000
 # Code from these packages is taken to depend on its arguments alone, and is not searched.
 _TRUSTED = sys.stdlib_module_names | {"tensorad", "numpy", "scipy", "pandas"}
 _CONCURRENT = {"queue", "threading", "multiprocessing", "concurrent", "asyncio"}
+# What runs code in another thread or process, where the recorder does not see it.
+_WORKERS = {"Thread", "Timer", "ThreadPoolExecutor", "ProcessPoolExecutor", "Process", "Pool"}
+_WORKERS |= {"ThreadPool", "to_thread", "run_in_executor", "start_new_thread"}
 # Code that uses one of these may read an attribute or a global whose name it does not hold.
 _ANY_ATTRIBUTE = {
     "getattr",
@@ -143,6 +147,7 @@ class _Walk:
         self._pending: list[tuple[str, Any]] = []
         self._seen: dict[Any, Any] = {}
         self._namespaces: list[_Namespace] = []
+        self._callables: set[str] = set()  # their own names, whatever the code calls them
         self._dotted: set[tuple[str, str]] = set()
         self._aliases: dict[str, bool] = {}  # whether each name stands for tensorad alone
         self.modules: set[str] = set()
@@ -179,6 +184,13 @@ class _Walk:
                     named.remove("random")
                 self._follow(space, named)
 
+    def refuse_workers(self) -> None:
+        """Give up if the code can start a thread or a process."""
+        if not {*_CONCURRENT, "_thread"}.isdisjoint(map(_package, self.modules)):
+            for name in sorted(_WORKERS & (self.found.names | self._callables)):
+                where = self.found.located(name)
+                self._give_up(f"it can hand work to another thread or process, with {where}")
+
     def _is_our_random(self) -> bool:
         """Whether the code names an attribute `random` only as in `ta.random`."""
         return all(self._aliases.get(owner) for owner, name in self._dotted if name == "random")
@@ -213,6 +225,10 @@ class _Walk:
             self.found.access.expose([str(value.attrname)])
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
             module = ".".join(str(getattr(value, "__module__", "")).split(".")[:2])
+            self._callables.add(name)
+            if f"{module}.{name}" == "importlib.import_module":
+                where = self.found.located(label)
+                self._give_up(f"it finds a module with {where}, which guards cannot follow")
             if f"{module}.{name}" in _ENTROPY:
                 where = self.found.located(label)
                 self._give_up(f"it can make a random generator with {where}; use ta.random")
@@ -235,6 +251,8 @@ class _Walk:
             self.found.watch_generator(label, value)
         elif isinstance(value, UnionType):
             return
+        elif isinstance(value, attrgetter | methodcaller):
+            self._getter(label, value)
         elif isinstance(value, weakref.ref):
             self._pending.append((label, value()))
         elif isinstance(value, tuple | frozenset | list | set | deque | dict | MappingProxyType):
@@ -247,8 +265,20 @@ class _Walk:
             hasattr(type(value), "__array__") and _is_trusted(type(value).__module__)
         ):
             self.found.watch_contents(label, value)
+            if not _is_trusted(type(value).__module__):
+                self._instance(label, value)
         else:
             self._instance(label, value)
+
+    def _getter(self, label: str, getter: Any) -> None:
+        """Follow the attributes that an `attrgetter` or a `methodcaller` names."""
+        maker, parts = getter.__reduce__()
+        texts = [part for part in (*parts, *getattr(maker, "args", ())) if isinstance(part, str)]
+        names = {name for text in texts for name in text.split(".")}
+        self._attributes |= names
+        self._dotted |= {("", name) for name in names}
+        self.found.access.expose(names)
+        self._pending.append((label, (parts, maker if isinstance(maker, partial) else None)))
 
     def _attributes_of(self, label: str, members: dict[str, Any], *skipped: str) -> _Namespace:
         self._namespaces.append(_Namespace(label, members, set(skipped)))
@@ -296,6 +326,9 @@ class _Walk:
         for name in sorted(names.globals):
             if self._is_new((id(function.__globals__), name), None):
                 self._pending.append((name, found.watch_entry(name, function.__globals__, name)))
+        if "__import__" in names.globals or ("sys", "modules") in names.dotted:
+            self._give_up(f"{label} uses __import__ or sys.modules, which guards cannot follow")
+        self.modules |= names.imports
         for name in names.imports:
             relative = f"{function.__globals__.get('__package__')}.{name}".rstrip(".")
             for module in {name, _package(name), relative}:
@@ -305,6 +338,9 @@ class _Walk:
 
     def _class(self, kind: type, constructed: bool) -> frozenset[str]:
         """Follow the user's classes among the bases. Return the names that the others use."""
+        if constructed:
+            self._callables.update(base.__name__ for base in kind.__mro__)
+            self.modules.update(base.__module__ for base in kind.__mro__)
         own = [base for base in kind.__mro__ if not _is_trusted(base.__module__)]
         if not own:
             return frozenset()
@@ -338,6 +374,8 @@ class _Walk:
         for name in slots:
             self._pending.append((f"{label}.{name}", self.found.watch_entry(label, value, name)))
         members, where = getattr(value, "__dict__", None), self.found.located(label)
+        if type(members) is dict:
+            self.found.watch_shell(label, value)
         if _package(kind.__module__) in _CONCURRENT and members is not None:
             self._give_up(f"it can reach {where}, a {kind.__name__} that other threads may change")
         elif isinstance(value, Iterator) and _is_trusted(kind.__module__):
@@ -387,6 +425,7 @@ def environment_of(
     walk = _Walk(variables)
     roots = [("an argument", other) for other in others] + [("ta.random", t) for t in LIBRARY_STATE]
     walk.run([*roots, (getattr(function, "__name__", type(function).__name__), function)])
+    walk.refuse_workers()
     # Where other threads run, a draw from a global generator may be theirs.
     is_alone, packages = threading.active_count() == 1, set(map(_package, walk.modules))
     uses_numpys = any(module.startswith("numpy.random") for module in walk.modules)

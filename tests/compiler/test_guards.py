@@ -3,13 +3,17 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import logging
 import math
+import operator
 import random
 import sys
+import threading
 import time
 import types
 import warnings
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -162,7 +166,19 @@ def inner_compiled():
     return (lambda x: inner(x)), lambda: setattr(held, "k", 10.0)
 
 
+def reclassed():
+    held = type("Old", (), {"k": 2.0})()
+    return (lambda x: x * held.k), lambda: setattr(held, "__class__", type("New", (), {"k": 10.0}))
+
+
+def new_dict():
+    held = Plain()
+    return held, lambda: setattr(held, "__dict__", {"k": 10.0})
+
+
 STATE = {
+    "attrgetter": attribute(Plain, "far", operator.attrgetter("far")),
+    "array subclass": attribute(lambda: np.ones(1).view(type("Tagged", (np.ndarray,), {}))),
     "namespace": attribute(types.SimpleNamespace),
     "instance": attribute(Plain),
     "slots": attribute(Slotted),
@@ -182,7 +198,7 @@ STATE = {
         for case in (
             closure, global_through_a_helper, replaced_helper, class_attribute, callable_object,
             shadowed_class_attribute, partial_and_default, hidden_array, rebound_tensor, decorated,
-            training_flag, inner_compiled,
+            training_flag, inner_compiled, reclassed, new_dict,
         )
     },
 }  # fmt: skip
@@ -294,7 +310,24 @@ def stateful_module():
     return Running()
 
 
+def in_a_pool(x):
+    with futures.ThreadPoolExecutor(1) as pool:
+        return x * pool.submit(x.item).result()
+
+
+def in_a_thread(x, worker=threading.Thread):
+    y = x.copy()
+    thread = worker(target=y.fill, args=(x * 2,))
+    thread.start()
+    thread.join()
+    return y
+
+
 UNREPLAYABLE = {
+    "pool": (lambda: in_a_pool, r"ThreadPoolExecutor at .*test_guards.py:\d+"),
+    "thread": (lambda: in_a_thread, "another thread"),
+    "import_module": (lambda: lambda x: x * importlib.import_module("math").pi, "import_module"),
+    "sys.modules": (lambda: lambda x: x * sys.modules["math"].pi, "sys.modules"),
     "item": (lambda: lambda x: x * x.item(), r"item\(\) at .*test_guards.py:\d+"),
     "numpy": (lambda: lambda x: ta.tensor(x.numpy() + 1), r"numpy\(\)"),
     "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
