@@ -24,6 +24,7 @@ import numpy as np
 
 from tensorad._compiler.access import Access
 from tensorad._compiler.memos import contents_of
+from tensorad._compiler.strictness import is_strict, setting
 from tensorad._compiler.variable import MISSING, Variable, getter
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten
@@ -335,6 +336,7 @@ class Environment:
                 f"type(o := {name(find)}()) is {name(kind)} and o.__dict__ is {name(members)}"
                 for find, kind, members, _ in self._shells
             ],
+            f"({name(setting)}(None) is None or not {name(is_strict)}())",
             *[f"{name(holds)}()" for holds, _ in self._facts],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
@@ -352,6 +354,8 @@ class Environment:
             for find, kind, members, label in self._shells:
                 if type(find()) is not kind or vars(find()) is not members:
                     yield label, None, None
+            if is_strict():
+                yield "np.errstate", None, None
             for holds, label in self._facts:
                 if not holds():
                     yield label, None, None

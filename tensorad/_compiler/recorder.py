@@ -12,6 +12,7 @@ import numpy as np
 from tensorad._backend.dtypes import DType
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.output import is_output
+from tensorad._compiler.strictness import is_strict
 from tensorad._compiler.tape import INPUT, Builder, expect
 from tensorad._core.dispatch import promotion_types
 from tensorad._core.frames import users_frame
@@ -143,6 +144,8 @@ class Recorder(Reader):
     ) -> None:
         if self.refusal is not None:
             return
+        if is_strict():
+            self.refuse("np.errstate makes floating-point errors raise")
         array, backend = results[0]._array, results[0]._backend
         dtypes: Sequence[DType | None] | None = op.operand_dtypes(promotion_types(operands))
         if dtypes is None:

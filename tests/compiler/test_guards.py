@@ -513,3 +513,26 @@ def test_any_error_from_a_library_step_is_a_miss(backend):
     assert [f(ta.tensor(x)).item() for x in (1.0, 2.0)] == [1, 2]
     with pytest.warns(ta.CompileWarning, match="catches an error"):
         assert (f(ta.tensor(-1.0)).item(), calls.item()) == (7, 3)
+
+
+def test_an_errstate_that_raises_inside_the_function():
+    @compile
+    def f(x):
+        with np.errstate(divide="raise"):
+            try:
+                return 1 / x
+            except FloatingPointError:
+                return x + 7
+
+    with pytest.warns(ta.CompileWarning, match="errstate"):
+        assert [f(ta.tensor(x)).item() for x in (2.0, 0.0)] == [0.5, 7]
+
+
+def test_an_errstate_that_raises_around_a_call():
+    f = compile(lambda x: 1 / x)
+    assert [f(ta.tensor(2.0)).item() for _ in range(3)] == [0.5] * 3
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        f(ta.tensor(0.0))
+    with np.errstate(divide="ignore"):
+        assert f(ta.tensor(0.0)).item() == np.inf
+    assert f.stats.replays == 3
