@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ import numpy as np
 from tensorad._compiler.arguments import Arguments
 from tensorad._compiler.plan import MISS, Plan
 from tensorad._core.tensor import Tensor
-from tensorad._core.tree import flatten
+from tensorad._core.tree import flatten, paths
 from tensorad._ops.views import root_of
+
+Outcome = dict[str, np.ndarray]
 
 
 def _host(value: Any) -> Any:
@@ -29,43 +33,102 @@ def _agree(replayed: np.ndarray, eager: np.ndarray) -> bool:
     return np.allclose(replayed, eager, rtol=tolerance, atol=tolerance * largest, equal_nan=True)
 
 
+def _difference(replayed: np.ndarray, eager: np.ndarray) -> str:
+    if (replayed.shape, replayed.dtype) != (
+        eager.shape,
+        eager.dtype,
+    ) or eager.dtype.kind not in "biufc":
+        forms = [f"{array.dtype}{list(array.shape)}" for array in (replayed, eager)]
+        return f": {forms[0]} against {forms[1]}"
+    with np.errstate(all="ignore"):
+        gaps = np.abs(replayed.astype(complex) - eager)[replayed != eager]
+    largest = np.abs(eager[np.isfinite(eager)].astype(complex)).max(initial=0)
+    return f", by up to {np.fmax.reduce(gaps):.3g} among values of up to {largest:.3g}"
+
+
+class _State:
+    """The tensors, arrays and variables that a call may change, each with a name."""
+
+    def __init__(self, plan: Plan, arguments: Arguments) -> None:
+        environment = plan.environment
+        named = {f"input {at}": value for at, value in enumerate(arguments.inputs)}
+        for key, tensor in environment.tensors.items():
+            named[f"{environment.labels[key]} (tensor {len(named)})"] = tensor
+        self._tensors = {n: root_of(v) for n, v in named.items() if isinstance(v, Tensor)}
+        self._arrays = {n: v for n, v in named.items() if isinstance(v, np.ndarray)}
+        self._variables = [variable for variable, _, _ in plan.effects.assigned]
+
+    def saved(self) -> Callable[[], None]:
+        """Return a function that puts everything back as it is now."""
+        tensors = list(self._tensors.values())
+        tensors += [root_of(tensor._grad) for tensor in tensors if tensor._grad is not None]
+        # Holding a tensor's array makes a replay write to a copy of it.
+        before = [(tensor, tensor._array, tensor._grad) for tensor in tensors]
+        contents = [(a, a.copy()) for a in self._arrays.values() if a.flags.writeable]
+        values = [variable.get() for variable in self._variables]
+
+        def restore() -> None:
+            for tensor, array, grad in before:
+                tensor._replace(array)
+                tensor._grad = grad
+            for array, content in contents:
+                array[...] = content
+            for variable, value in zip(self._variables, values):
+                variable.set(value)
+
+        return restore
+
+    def outcome(self, result: Any) -> Outcome:
+        """Return copies of all that a call has left."""
+        trees = {"its result": result, **self._tensors, **self._arrays}
+        trees |= {f"the grad of {name}": tensor._grad for name, tensor in self._tensors.items()}
+        trees |= {f"variable {n} ({v.key})": v.get() for n, v in enumerate(self._variables)}
+        left: Outcome = {}
+        for name, tree in trees.items():
+            leaves, structure = flatten(tree)
+            left.update(zip(paths(structure, name), map(_host, leaves)))
+        return left
+
+
+def _disagreement(replayed: Outcome, eager: Outcome) -> str | None:
+    for name in {**replayed, **eager}:
+        if name not in replayed or name not in eager:
+            return f"{name}, which only one of them has"
+        if not _agree(replayed[name], eager[name]):
+            return name + _difference(replayed[name], eager[name])
+    return None
+
+
 def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any]) -> Any:
-    """Replay, undo that, call `function`, and return its result unless the two differ."""
-    reached = [*arguments.inputs, *plan.environment.tensors.values()]
-    tensors = [root_of(value) for value in reached if isinstance(value, Tensor)]
-    grads = [tensor._grad for tensor in tensors if tensor._grad is not None]
-    arrays = [value for value in arguments.inputs if isinstance(value, np.ndarray)]
-    # Holding a tensor's array makes the replay write to a copy of it.
-    before = [(t, t._array, t._grad) for t in tensors + [root_of(grad) for grad in grads]]
-    contents = [(array, array.copy()) for array in arrays if array.flags.writeable]
-    variables = [variable for variable, _, _ in plan.effects.assigned]
-    values_before = [variable.get() for variable in variables]
+    """Replay, undo that, call `function`, and return its result unless the two differ.
 
-    def outcome(result: Any) -> dict[str, list[Any]]:
-        return {
-            "its result": list(map(_host, flatten(result)[0])),
-            "a tensor or array that it writes": list(map(_host, tensors + arrays)),
-            "a gradient": [_host(tensor._grad) for tensor in tensors],
-            "a variable": list(map(_host, flatten([v.get() for v in variables])[0])),
-        }
-
-    result = plan(arguments)
-    if result is MISS:
+    No tolerance suits a value that is all rounding error, such as a sum that cancels. So where the
+    two differ, the recorded ops are run one by one, which rounds as eager code does, and decide.
+    """
+    state = _State(plan, arguments)
+    to_start = state.saved()
+    if (result := plan(arguments)) is MISS:
         return MISS
-    replayed = outcome(result)
-    for tensor, array, grad in before:
-        tensor._replace(array)
-        tensor._grad = grad
-    for array, content in contents:
-        array[...] = content
-    for variable, value in zip(variables, values_before):
-        variable.set(value)
+    replayed = state.outcome(result)
+    to_start()
     result = function(*arguments.args, **arguments.kwargs)
-    for what, values in outcome(result).items():
-        if len(values) != len(replayed[what]) or not all(map(_agree, replayed[what], values)):
-            raise AssertionError(
-                f"compile: the replay and the eager call differ in {what}. The function may read "
-                "something that guards cannot see, such as a clock or a file. Pass that value as "
-                "an argument."
-            )
+    eager = state.outcome(result)
+    if (where := _disagreement(replayed, eager)) is None:
+        return result
+
+    to_end, literal = state.saved(), copy(plan)
+    literal.executor = plan.literal
+    try:
+        to_start()
+        with suppress(Exception):  # a guard or an op that fails is a difference too
+            if (again := literal(arguments)) is not MISS:
+                where = _disagreement(state.outcome(again), eager)
+    finally:
+        to_end()
+    if where is not None:
+        raise AssertionError(
+            f"compile: the replay and the eager call differ in {where}. The function may read "
+            "something that guards cannot see, such as a clock or a file. Pass that value as "
+            "an argument."
+        )
     return result

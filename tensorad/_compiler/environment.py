@@ -146,6 +146,8 @@ class Environment:
 
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.labels: dict[int, str] = {}
+        """How each of the tensors was reached."""
         self.arrays: list[np.ndarray] = []
         self.containers: dict[int, type] = {}
         """The type of each list, dict and dataclass, by id. One that is passed too is not rebuilt."""

@@ -18,6 +18,7 @@ from tensorad._compiler.emit import has_native_form
 from tensorad._compiler.environment import is_owner
 from tensorad._compiler.errors import ToolchainError, warn
 from tensorad._compiler.families import Families, Family
+from tensorad._compiler.interpreter import Interpreter
 from tensorad._compiler.locks import Lock
 from tensorad._compiler.native import Listing, NativeExecutor
 from tensorad._compiler.passes import optimize
@@ -29,7 +30,7 @@ from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Executor
 from tensorad._compiler.schedule import schedule
 from tensorad._compiler.shortcut import make_shortcut
-from tensorad._compiler.tape import Tape
+from tensorad._compiler.tape import GuardFailed, Tape
 from tensorad._compiler.variable import Variable
 from tensorad._compiler.wrappers import CompiledMethod
 from tensorad._core.mode import Mode, current_mode
@@ -285,6 +286,8 @@ class Compiled:
         key = recording.arguments.key
         if (effects := recording.effects) is not None:
             plan = Plan(recording, self._executor(recording))
+            if self._check:
+                plan.literal = Interpreter(*whole_tape(recording), lambda *_: GuardFailed())
             for segment, _, _ in effects.graph.segments if effects.graph else ():
                 segment.build = functools.partial(_build, self._backend)
             family.plans[key] = [*family.plans.get(key, ()), plan]

@@ -114,6 +114,8 @@ class Plan:
         assert effects is not None
         self.effects, self.environment = effects.without_tape(), recording.environment
         self.executor = executor
+        self.literal: Any = None
+        """With `check=True`, an executor that runs the ops as they were recorded."""
         self.made = _made(effects)
         self.watched = list(self.environment.tensors.values())
         """Every tensor that the function can reach, whether or not it reads the value."""

@@ -233,7 +233,7 @@ class _Walk:
                 where = self.found.located(label)
                 self._give_up(f"it can make a random generator with {where}; use ta.random")
         if isinstance(value, Tensor):
-            self.found.tensors[id(value)] = value
+            self.found.tensors[id(value)], self.found.labels[id(value)] = value, label
             if value._view is not None:
                 self._pending.append((label, value._view.root))
             if hasattr(value, "__dict__"):

@@ -7,6 +7,7 @@ import importlib
 import logging
 import math
 import operator
+import os
 import random
 import sys
 import threading
@@ -536,3 +537,36 @@ def test_an_errstate_that_raises_around_a_call():
     with np.errstate(divide="ignore"):
         assert f(ta.tensor(0.0)).item() == np.inf
     assert f.stats.replays == 3
+
+
+def test_check_allows_for_a_gradient_that_is_all_rounding_error(backend):
+    ta.random.seed(0)
+    query, key = nn.Linear(8, 8), nn.Linear(8, 8)
+    opt = ta.optim.Adam([*query.parameters(), *key.parameters()])
+
+    def attend(x):  # a softmax does not depend on the key's bias
+        opt.zero_grad()
+        ((ta.special.softmax(query(x) @ key(x).T, axis=-1) @ x) ** 2).sum().backward()
+        opt.step()
+
+    for f in (attend, ta.grad(lambda x: ta.special.softmax(x).sum())):
+        checked = ta.compile(f, backend=backend, check=True)
+        for _ in range(5):
+            checked(ta.random.normal(size=(16, 8), dtype=ta.float32))
+        assert checked.stats.replays >= 3
+
+
+def test_check_names_a_stale_tensor_however_small_it_is(monkeypatch):
+    weight = ta.ones(2).requires_grad_()
+
+    @compile(check=True)
+    def f(x):
+        weight.grad = None
+        (weight * x * float(os.environ["GAIN"])).sum().backward()
+
+    monkeypatch.setenv("GAIN", "1e-30")
+    f(ta.ones(2))
+    monkeypatch.setenv("GAIN", "3e-30")
+    with pytest.raises(AssertionError, match=r"the grad of weight .* by up to 2e-30 among"):
+        f(ta.ones(2))
+    assert weight.grad.tolist() == [3e-30] * 2
