@@ -1,15 +1,22 @@
-"""Makes a tensor answer the user's code as the array or float that it stands in for would."""
+"""Makes a tensor answer the user's code as the array or float that it stands in for would.
+
+`type(x)`, and any test of a value computed from a stand-in, cannot be answered so. Those are
+looked for in the code beforehand.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from inspect import getattr_static
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from tensorad._compiler.environment import Environment
+from tensorad._compiler.names import ANY_CLASS
 from tensorad._core.mode import current_mode
 from tensorad._core.protocols import for_text
 from tensorad._core.tensor import Tensor
@@ -87,5 +94,35 @@ def _class_for(real: type) -> type:
 def disguised(tensor: Tensor, value: Any) -> Tensor:
     """Return `tensor`, the stand-in for an input, passing for that if it is no tensor."""
     if not isinstance(value, Tensor):
-        tensor.__class__ = _class_for(type(value))
+        tensor.__class__ = _class_for(cast(Any, type(value)))
     return tensor
+
+
+def _tells_apart(test: type, real: type) -> bool:
+    try:
+        return issubclass(real, test) != issubclass(Tensor, test)
+    except TypeError:  # a protocol with data members, which `isinstance` looks for on the value
+        return False
+
+
+def tests_types(inputs: Sequence[Any], environment: Environment) -> bool:
+    """Whether the code may ask something of a float or an array that a tensor answers otherwise."""
+    kinds = {type(value) for value in inputs if not isinstance(value, Tensor)}
+    tested = environment.tested
+    is_open = ANY_CLASS in tested
+    classes = [
+        other
+        for label, other in environment.classes
+        if is_open or label.replace(" ", ".").rpartition(".")[2] in tested
+    ]
+    if "float" in tested or (is_open and "float" in environment.names):  # no walk meets a builtin
+        classes.append(float)
+    telling = {"Tensor"} if kinds else set()
+    for kind in kinds:
+        if any(_tells_apart(other, kind) for other in classes):
+            return True
+        telling |= {"ndarray"} if kind is np.ndarray else {"float", "floating", "Real", "Number"}
+        telling |= {name for name in tested if hasattr(kind, name) != hasattr(Tensor, name)}
+    # These ask by other means, and NumPy's shuffle garbles the rows of what is no NumPy array.
+    asks = not environment.names.isdisjoint(("isscalar", "AttributeError", "shuffle"))
+    return bool(kinds and asks) or not telling.isdisjoint(tested)

@@ -150,7 +150,7 @@ class Environment:
         """How each of the tensors was reached."""
         self.arrays: list[np.ndarray] = []
         self.containers: dict[int, type] = {}
-        """The type of each list, dict and dataclass, by id. One that is passed too is not rebuilt."""
+        """The type of each list, dict and dataclass, by id. As an argument, none is rebuilt."""
         self.names: set[str] = set()
         """The globals and attributes that the user's code names."""
         self.tested: set[str] = set()

@@ -52,4 +52,4 @@ def on_miss(memos: Sequence[Any], stop: Callable[[Any], None]) -> Iterator[None]
         install(hook)
         yield
     finally:
-        install(previous)
+        getattr(previous, "enable", lambda: install(previous))()  # cProfile installs itself

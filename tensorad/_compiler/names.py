@@ -7,11 +7,15 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from tensorad._compiler.uses import handed_on
+from tensorad._compiler.uses import call_of, handed_on
+
+ANY_CLASS = "*"
+"""Among the tested names, a class that the code holds in a local variable or computes."""
 
 _TESTS = ("isinstance", "issubclass", "type", "hasattr")
 _ASSIGNMENTS = {f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF")}
-_NAMING = ("LOAD_CONST", "LOAD_DEREF", "LOAD_FAST")
+_NAMING = ("LOAD_CONST", "LOAD_DEREF")
+_COMPUTING = ("LOAD_FAST", "BINARY_SUBSCR", "CALL")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
@@ -68,14 +72,18 @@ def names_in(code: CodeType) -> Names:
         elif instruction.opcode in dis.hasname:
             found.globals.add(name)
             if name in _TESTS:  # what follows, up to the branch or the end of the statement
-                rest = instructions[at + 1 : at + 30]
+                call = call_of(instructions, at) or at
+                rest = instructions[call + 1 : call + 30]
                 ends = [n for n, i in enumerate(rest) if "JUMP" in i.opname or "STORE" in i.opname]
-                found.tested.update(_words(rest[: min(ends, default=len(rest))]))
+                inside = [i for i in instructions[at + 1 : call] if i.opname != "PRECALL"]
+                found.tested.update(_words(inside + rest[: min(ends, default=len(rest))]))
+                if name == "isinstance" and inside and inside[-1].opname.startswith(_COMPUTING):
+                    found.tested.add(ANY_CLASS)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             *sets, lines = names_in(constant)
-            own: tuple[set[Any], ...] = found[:-1]
-            for names, nested in zip(own, sets):
+            pairs: Any = zip(found[:-1], sets)
+            for names, nested in pairs:
                 names.update(nested)
             found.lines.update(lines | found.lines)
         for text in constant if isinstance(constant, tuple) else [constant]:

@@ -7,6 +7,8 @@ import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 
+from tensorad._compiler.uses import call_of
+
 _OUTPUTS = {"print", "pprint", "write", "warn", "set_description", "set_postfix"}
 _OUTPUTS |= {"debug", "info", "warning", "error", "critical", "exception"}
 _OUTPUTS |= {"set_description_str", "set_postfix_str"}
@@ -18,19 +20,12 @@ _LIBRARIES = sys.stdlib_module_names | {"tensorad", "numpy"}
 @lru_cache(maxsize=1024)
 def _in_output_calls(code: CodeType) -> frozenset[int]:
     """Return the offsets of the instructions that make a call to print or log, or its arguments."""
-    spans = {
-        i: ((at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset))
-        for i in dis.get_instructions(code)
-        if (at := i.positions) is not None and None not in at
-    }
-    instructions, offsets = list(spans), set[int]()
+    instructions, offsets = list(dis.get_instructions(code)), set[int]()
     for at, name in enumerate(instructions):
         if name.opcode in dis.hasname and name.argval in _OUTPUTS:
-            calls = (i for i in instructions[at:] if i.opname.startswith("CALL"))
-            call = next((i for i in calls if spans[i][0] == spans[name][0]), None)
+            call = call_of(instructions, at)
             if call is not None:
-                following = next((i for i in instructions if i.offset > call.offset), call)
-                offsets.update(range(name.offset, following.offset))
+                offsets.update(range(name.offset, instructions[call + 1].offset))
     return frozenset(offsets)
 
 
@@ -41,6 +36,8 @@ def is_output() -> bool:
         module = frame.f_globals.get("__name__", "")
         if module == "tensorad._compiler.recording" and frame.f_code.co_name == "_call":
             return False
+        if module == "logging":
+            return True
         if module.partition(".")[0] not in _LIBRARIES:
             if frame.f_lasti in _in_output_calls(frame.f_code):
                 return True

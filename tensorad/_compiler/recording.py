@@ -22,7 +22,7 @@ from tensorad._compiler.arguments import (
     write_back,
     writes_are_shared,
 )
-from tensorad._compiler.disguise import disguised
+from tensorad._compiler.disguise import disguised, tests_types
 from tensorad._compiler.echo import Echo
 from tensorad._compiler.effects import Altered, Survey
 from tensorad._compiler.effects import Effects as Effects
@@ -79,7 +79,7 @@ class _WaryRecorder(Recorder):
                 self._fits(source, np.iinfo(results[0].dtype))
 
     def _fits(self, number: Tensor, limits: np.iinfo[Any]) -> None:
-        """Guard that a float fits an integer dtype: NumPy raises for a Python float that does not."""
+        """Guard that a Python float fits an integer dtype, since NumPy raises if it does not."""
         bounds = {"greater": float(limits.min - 1), "less": float(limits.max + 1)}
         if not bounds["greater"] < number._backend.to_host(number._array) < bounds["less"]:
             self.refuse(f"it converts a float argument that does not fit {limits.dtype}")
@@ -99,34 +99,6 @@ def _home(arguments: Arguments, environment: Environment) -> Backend:
     return devices.pop() if len(devices) == 1 else current_backend()
 
 
-def _tells_apart(test: type, real: type) -> bool:
-    try:
-        return issubclass(real, test) != issubclass(Tensor, test)
-    except TypeError:  # a protocol with data members, which `isinstance` looks for on the value
-        return False
-
-
-def _tests_types(arguments: Arguments, environment: Environment) -> bool:
-    """Whether the code may ask something of a float or an array that a tensor answers otherwise."""
-    kinds = {type(value) for value in arguments.inputs if not isinstance(value, Tensor)}
-    telling = {"Tensor"} if kinds else set()
-    for kind in kinds:
-        telling |= {"ndarray"} if kind is np.ndarray else {"float", "floating", "Real", "Number"}
-        telling |= {n for n in environment.tested if hasattr(kind, n) != hasattr(Tensor, n)}
-        for label, other in environment.classes:  # by any other name, or by none
-            name = label.replace(" ", ".").rpartition(".")[2]
-            is_tested = (
-                name in environment.tested
-                or label.endswith("an argument")
-                or ("a default of" in label)
-            )
-            if environment.tested and is_tested and _tells_apart(other, kind):
-                return True
-    # These ask by other means, and NumPy's shuffle garbles the rows of what is no NumPy array.
-    asks = not environment.names.isdisjoint(("isscalar", "AttributeError", "shuffle"))
-    return bool(kinds and asks) or not telling.isdisjoint(environment.tested)
-
-
 class Recording:
     """One call of a function, run eagerly while it is recorded.
 
@@ -143,7 +115,7 @@ class Recording:
         self.changed_state = False
         """Whether the only obstacle was a change to state, which may not recur."""
         self.refusal = self.environment.obstacle
-        if self.refusal is None and _tests_types(arguments, self.environment):
+        if self.refusal is None and tests_types(arguments.inputs, self.environment):
             self.refusal = "it tests the type of what may be a float or array argument"
         self._start: int | None = None  # the first serial of the call, once it has begun
         self._echo = Echo()

@@ -17,6 +17,23 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     )
 
 
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
+    where = instruction.positions
+    return None if where is None or where.col_offset is None else (where.lineno, where.col_offset)
+
+
+def call_of(instructions: Sequence[dis.Instruction], at: int) -> int | None:
+    """Return where the function that is loaded at `at` is called, if the source positions tell."""
+    if (start := _start(instructions[at])) is not None:
+        for later in range(at, len(instructions)):
+            if (
+                instructions[later].opname.startswith("CALL")
+                and _start(instructions[later]) == start
+            ):
+                return later
+    return None
+
+
 def handed_on(instructions: Sequence[dis.Instruction], at: int) -> tuple[float, bool]:
     """Return how the value that is loaded at `at` may get to where it can be changed.
 

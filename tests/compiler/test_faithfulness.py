@@ -238,6 +238,7 @@ def type_tests_by_other_names(compile):
         lambda a: isinstance(a[0] if np.ndim(a) else a, array),
         lambda a: isinstance(a, ours),
         lambda a: is_a(a, array),
+        lambda a: is_a(a * 2, float),
         lambda a: is_a(a, holder.kinds["many"]),
         lambda a: a.__class__ is float,
         lambda a: getattr(a, "requires_grad", None) is None,
@@ -271,7 +272,8 @@ def a_float_that_does_not_fit_an_integer_array(compile):
     results = []
     for value in (1.5, 2.5, 3.5, np.nan, 1e30, 4.5):
         try:
-            write(array := np.zeros(1, int), value)
+            with np.errstate(invalid="ignore"):
+                write(array := np.zeros(1, int), value)
         except (ValueError, OverflowError) as error:
             results.append(type(error))
         results.append(array)
