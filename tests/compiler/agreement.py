@@ -1,5 +1,6 @@
 """Checks that another way to run a program does what eager execution on the CPU does."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +21,14 @@ class Outcome(NamedTuple):
 
 
 def outcome(function, arrays, device="cpu"):
+    """Arrays are passed as tensors, unless a float comes first."""
     with ta.device(device), np.errstate(all="ignore"):
-        arguments = [ta.tensor(array) for array in arrays]
+        arguments = deepcopy(arrays) if type(arrays[0]) is float else list(map(ta.tensor, arrays))
         try:
             error, results = None, function(*arguments)
         except (IndexError, ValueError, TypeError, ZeroDivisionError) as raised:
             error, results = type(raised), []
-        return Outcome(error, [tensor.numpy() for tensor in (*results, *arguments)])
+        return Outcome(error, [ta.tensor(value).numpy() for value in (*results, *arguments)])
 
 
 def assert_agree(actual, expected, tolerance):
@@ -81,13 +83,13 @@ def check(program, backend, device="cpu"):
         assert function.stats.replays and not function.stats.eager_calls
 
 
-def check_many(count, start, backend, device="cpu", shrink=True):
+def check_many(count, start, backend, device="cpu", shrink=True, form="plain"):
     """Check `count` programs, which the seed `start` fixes."""
     phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
 
     @seed(start)
     @settings(QUICK, max_examples=count, phases=phases, report_multiple_bugs=False)
-    @given(programs())
+    @given(programs(form))
     def agrees(program):
         check(program, backend, device)
 

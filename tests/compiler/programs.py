@@ -13,6 +13,7 @@ import tensorad as ta
 import tensorad.numpy as tnp
 
 GRADIENTS = 3  # the first arguments are floating, and the first results are their gradients
+FORMS = ("host", "jvp", "vmap", "checkpoint")  # "host" is passed NumPy arrays and a float
 
 # These give the same bits in every executor. The others go through `Machine.rounded`.
 EXACT_UNARY = [
@@ -160,6 +161,8 @@ class Program(NamedTuple):
     seed: int
     tolerance: float = 0.0
     """How far results may differ, as a part of their largest element. `pruned` sets it."""
+    form: str = "plain"
+    """One of FORMS, or "plain": tensors for arguments, and `grad` for the derivatives."""
 
     def arguments(self, call):
         """Return the arrays for a call. Those of later calls hold more that is awkward."""
@@ -172,11 +175,11 @@ class Program(NamedTuple):
             else:
                 values = rng.integers(-1 - call * call // 2, 1 + call, shape)
             arrays.append(np.asarray(values).astype(dtype))
-        return arrays
+        return [0.5 + call, *arrays] if self.form == "host" else arrays
 
     def function(self, rounded=lambda x: x):
         """Return a function that may write its arguments, and gives values and gradients."""
-        statements = self.statements
+        statements, form = self.statements, self.form
 
         def results(arguments):
             machine = Machine(arguments, rounded)
@@ -192,16 +195,34 @@ class Program(NamedTuple):
                 total = total + (value * weights if number % 2 else value).sum()
             return total
 
+        def derivatives(floats, others):
+            if form == "jvp":
+                directions = [ta.ones_like(x) * (1 + n) for n, x in enumerate(floats)]
+                _, slope = ta.jvp(lambda floats: loss(floats, others), (floats,), (directions,))
+                return [slope] * GRADIENTS
+            if form == "vmap":
+                batch = [ta.stack([x, 1 - x]) for x in floats]
+                return ta.vmap(ta.grad(lambda floats: loss(floats, others)))(batch)
+            return ta.grad(ta.checkpoint(loss) if form == "checkpoint" else loss)(floats, others)
+
         def function(*arguments):
             before = [x.copy() for x in arguments]
             values = [value.copy() for value in results(arguments)]
-            return [*ta.grad(loss)(before[:GRADIENTS], before[GRADIENTS:]), *values]
+            return [*derivatives(before[:GRADIENTS], before[GRADIENTS:]), *values]
 
-        return function
+        def on_host(rate, first, *rest):
+            first[...] *= 1 - rate / 2
+            return function(ta.asarray(first) * rate, *map(ta.asarray, rest))
+
+        return on_host if form == "host" else function
 
     def pruned(self):
         """Return the program without the statements that the first call could not run."""
-        machine, kept = Machine(map(ta.tensor, self.arguments(0)), lambda x: x), []
+        arrays = self.arguments(0)
+        if self.form == "host":
+            rate, first, *rest = arrays
+            arrays = [first * (1 - rate / 2) * rate, *rest]
+        machine, kept = Machine(map(ta.tensor, arrays), lambda x: x), []
         for statement in self.statements:
             try:
                 with np.errstate(all="ignore"):
@@ -216,7 +237,7 @@ class Program(NamedTuple):
 
 
 @st.composite
-def programs(draw):
+def programs(draw, form="plain"):
     """Draw a program that its first call can run to the end."""
     sizes = st.sampled_from([3, 4, 2, 19, 5, 3, 1, 0])
     rows, columns = draw(sizes), draw(sizes)
@@ -231,4 +252,6 @@ def programs(draw):
     near, variant = st.sampled_from([0, 1, 0, *range(2, 12)]), st.sampled_from(range(520))
     length = draw(st.sampled_from([1, 4, 12, 24, 24, 40, 40]))
     statements = draw(st.lists(st.tuples(kinds, near, near, variant), min_size=length, max_size=40))
-    return Program(statements, specs, draw(st.integers(0, 2**16))).pruned()
+    if form == "vmap":  # no path, count or index may depend on the example
+        statements = [s for s in statements if s[0] not in ("branch", "gather", "scatter")]
+    return Program(statements, specs, draw(st.integers(0, 2**16)), form=form).pruned()

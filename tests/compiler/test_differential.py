@@ -5,6 +5,7 @@ import pytest
 from tensorad._compiler import schedule
 from tests.compiler import sanitized
 from tests.compiler.agreement import check_many
+from tests.compiler.programs import FORMS
 from tests.tools import missing
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -16,6 +17,11 @@ def test_replay(poisoned_pool):
 
 def test_native(each_compiler, poisoned_pool):
     check_many(10, each_compiler, "native")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_arguments_and_transforms(form, backend, poisoned_pool):
+    check_many(3 if backend == "native" else 8, form + backend, backend, form=form)
 
 
 @pytest.mark.emulated
