@@ -16,7 +16,8 @@ _TESTS = ("isinstance", "issubclass", "type", "hasattr")
 _ASSIGNMENTS = {f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF")}
 _NAMING = ("LOAD_CONST", "LOAD_DEREF")
 _COMPUTING = ("LOAD_FAST", "BINARY_SUBSCR", "CALL")
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_LOADS: tuple[str, ...] = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_LOADS += ("IMPORT_FROM", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_SUPER_ATTR")
 
 
 class Names(NamedTuple):

@@ -109,6 +109,8 @@ class Recording:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self._function, self.arguments = function, arguments
         self.environment = environment_of(function, arguments.objects(), arguments.variables)
+        for container in arguments.containers():  # it may be passed as it is, under any name
+            self.environment.access.reached(container)
         self.home = _home(arguments, self.environment)
         self.result: Any = None
         self.effects: Effects | None = None

@@ -198,7 +198,14 @@ def a_container_that_is_passed_and_captured(compile):
         state["w"] = state["w"] + 1
         return passed["w"] * 1
 
-    return [f(state) for _ in range(5)]
+    other = {"w": ta.tensor(1.0)}
+
+    @compile
+    def g(passed):
+        passed["w"] = passed["w"] + 1
+        return other["w"] * 1
+
+    return [(f(state), g(other)) for _ in range(5)]
 
 
 @program
