@@ -8,6 +8,7 @@ towards following too much, which costs a needless recording at worst.
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import logging
 import random
@@ -71,6 +72,7 @@ _ENTROPY = {
     *("numpy.random." + name for name in ("default_rng", "RandomState", "SeedSequence", "PCG64")),
     *("numpy.random." + name for name in ("PCG64DXSM", "MT19937", "Philox", "SFC64")),
     *("random.Random", "random.SystemRandom", "posix.urandom", "nt.urandom", "uuid.uuid4"),
+    *("secrets." + name for name in ("randbelow", "token_bytes", "token_hex", "token_urlsafe")),
 }
 _WRAPPERS: dict[type | Any, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -247,12 +249,15 @@ class _Walk:
                 self.found.watch_names(label, vars(value))
         elif isinstance(value, type):
             self._class(value, constructed=True)
+            self._class(type(value), constructed=False)
         elif isinstance(value, _GENERATORS):
             self.found.watch_generator(label, value)
         elif isinstance(value, UnionType):
             return
         elif isinstance(value, attrgetter | methodcaller):
             self._getter(label, value)
+        elif isinstance(value, np.ufunc):  # one from `frompyfunc` holds its function
+            self._pending += [(label, part) for part in gc.get_referents(value) if callable(part)]
         elif isinstance(value, weakref.ref):
             self._pending.append((label, value()))
         elif isinstance(value, tuple | frozenset | list | set | deque | dict | MappingProxyType):
@@ -261,6 +266,8 @@ class _Walk:
             n for kind, names in _WRAPPERS.items() if isinstance(value, kind) for n in names
         ]:
             self._pending += [(label, getattr(value, name)) for name in wrapped]
+            if not _is_trusted(type(value).__module__):
+                self._instance(label, value)
         elif isinstance(value, np.ndarray | np.void | bytearray | memoryview) or (
             hasattr(type(value), "__array__") and _is_trusted(type(value).__module__)
         ):

@@ -9,6 +9,7 @@ import math
 import operator
 import os
 import random
+import secrets
 import sys
 import threading
 import time
@@ -177,7 +178,20 @@ def new_dict():
     return held, lambda: setattr(held, "__dict__", {"k": 10.0})
 
 
+def metaclass_attribute():
+    meta = type("Meta", (type,), {"k": 2.0})
+    kind = meta("Kind", (), {})
+    return (lambda x: x * kind.k), lambda: setattr(meta, "k", 10.0)
+
+
+def python_ufunc():
+    held = Config()
+    factor = np.frompyfunc(lambda number: held.k, 1, 1)
+    return (lambda x: x * factor(0)), lambda: setattr(held, "k", 10.0)
+
+
 STATE = {
+    "partial subclass": attribute(lambda: type("Bound", (functools.partial,), {})(abs)),
     "attrgetter": attribute(Plain, "far", operator.attrgetter("far")),
     "array subclass": attribute(lambda: np.ones(1).view(type("Tagged", (np.ndarray,), {}))),
     "namespace": attribute(types.SimpleNamespace),
@@ -199,7 +213,7 @@ STATE = {
         for case in (
             closure, global_through_a_helper, replaced_helper, class_attribute, callable_object,
             shadowed_class_attribute, partial_and_default, hidden_array, rebound_tensor, decorated,
-            training_flag, inner_compiled, reclassed, new_dict,
+            training_flag, inner_compiled, reclassed, new_dict, metaclass_attribute, python_ufunc,
         )
     },
 }  # fmt: skip
@@ -365,6 +379,12 @@ def test_what_cannot_be_replayed_runs_eagerly_after_one_warning(make, reason):
 def test_a_generator_seeded_from_the_system_is_not_frozen(library):
     f = compile(lambda x: x + library.random.default_rng().normal())
     with pytest.warns(ta.CompileWarning):
+        assert len({f(ta.zeros(())).item() for _ in range(3)}) == 3
+
+
+def test_a_secret_is_not_frozen():
+    f = compile(lambda x: x + secrets.randbelow(2**50))
+    with pytest.warns(ta.CompileWarning, match="randbelow"):
         assert len({f(ta.zeros(())).item() for _ in range(3)}) == 3
 
 
