@@ -228,9 +228,12 @@ class Environment:
         drop = partial(_drop_new_entries, holder, set(members), self.access)
         self._restorers.append((None, drop))
 
-    def watch_items(self, label: str, container: Any) -> list[tuple[Any, Any]]:
+    def watch_items(
+        self, label: str, container: Any, ordered: bool = True
+    ) -> list[tuple[Any, Any]]:
         """Guard which objects a list, deque, set or mapping holds, and in which order.
 
+        Without `ordered`, a dict's order is left out, which is much quicker to check.
         Return the items that are guarded, each with its index or key.
         """
         values = container.values() if isinstance(container, Mapping) else ()
@@ -240,6 +243,9 @@ class Environment:
         if isinstance(container, list | deque):
             self.watch_size(label, container)
             items = list(enumerate(container))
+        elif not ordered:
+            self.watch_size(label, container)
+            items = list(container.items())
         else:
             self._orders.append((container, list(container), label))
             items = list(container.items()) if isinstance(container, Mapping) else []

@@ -43,6 +43,7 @@ from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.memos import MEMO
 from tensorad._compiler.names import names_in
 from tensorad._compiler.variable import Variable
+from tensorad._compiler.wrappers import CompiledModule
 from tensorad._core.op import Op
 from tensorad._core.registry import LIBRARY_STATE
 from tensorad._core.tensor import Tensor
@@ -374,7 +375,7 @@ class _Walk:
         slots = [
             name
             for base in kind.__mro__
-            if "__slots__" in vars(base) and not isinstance(value, Tensor)
+            if "__slots__" in vars(base) and not issubclass(kind, Tensor | CompiledModule)
             for name, member in vars(base).items()
             if isinstance(member, MemberDescriptorType)
         ]
@@ -401,7 +402,8 @@ class _Walk:
         ):
             # Its methods are not searched, so any attribute may be read.
             self.found.access.reached(members)
-            watched = self.found.watch_items(label, members)
+            children = [v for v in members.values() if callable(v)]  # as a Sequential has
+            watched = self.found.watch_items(label, members, ordered=len(children) > 1)
             self._pending += [(f"{label}.{name}", member) for name, member in watched]
         else:
             names = [name for name in members if name in used]

@@ -37,11 +37,13 @@ class CompiledModule:
     It holds no attribute of its own that a module might have: all are read and written there.
     """
 
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # a call then costs no frame of Python
+    __call__: Any
     __wrapped__: Any
-    __call__: Any = property(attrgetter("__compiled__"))  # costs no frame of Python
 
     def __init__(self, compiled: Any) -> None:
-        vars(self).update(__wrapped__=compiled.__wrapped__, __compiled__=compiled)
+        object.__setattr__(self, "__call__", compiled)
+        object.__setattr__(self, "__wrapped__", compiled.__wrapped__)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -52,7 +54,7 @@ class CompiledModule:
             raise AttributeError(name)
         module = self.__wrapped__
         if name in ("stats", "tape", "source") and not hasattr(module, name):
-            return getattr(self.__compiled__, name)
+            return getattr(self.__call__, name)
         value = getattr(module, name)
         if not isinstance(value, MethodType) or value.__self__ is not module:
             return value
@@ -74,10 +76,10 @@ class CompiledModule:
         return {*dir(self.__wrapped__), "stats", "tape", "source"}
 
     def __reduce__(self) -> Any:
-        return type(self), (self.__compiled__,)
+        return type(self), (self.__call__,)
 
     def __repr__(self) -> str:
-        return repr(self.__compiled__)
+        return repr(self.__call__)
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
