@@ -40,6 +40,8 @@ class Found:
     grad_read: bool = False
     """Whether the call relied on the `grad` that it found."""
     grad_set: bool = False
+    touched: bool = False
+    """Whether the call has begun what may be a write, which an interrupt can leave unmarked."""
     exposed: bool = False
     """Whether the call may have written it after a refusal, when values are no longer marked."""
 
@@ -113,7 +115,7 @@ class Recorder(Reader):
             if mark is None and not found.exposed:
                 continue
             tensor._drop_views()
-            if mark is not found.input:
+            if found.touched or mark is not found.input:
                 tensor._array, tensor._backend = found.array, found.backend
             tensor._node = found.node
             tensor._version += 1
@@ -177,7 +179,10 @@ class Recorder(Reader):
 
     def touch(self, tensor: Tensor) -> None:
         self.node_of(tensor)
-        if self.refusal is not None and (found := self.found.get(id(tensor))) is not None:
+        if (found := self.found.get(id(tensor))) is None:
+            return
+        found.touched = True
+        if self.refusal is not None:
             if not found.exposed and self._mark_on(found) is None:  # another thread's value
                 found.array, found.backend = tensor._array, tensor._backend
                 found.node = tensor._node

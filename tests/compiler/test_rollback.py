@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorad as ta
+from tensorad._compiler.recorder import Recorder
 from tests.compiler.support import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorad.CompileWarning")
@@ -109,3 +110,19 @@ def test_a_new_attribute_of_a_class_or_module_is_changed_once():
 
     Counted().f(np.ones(1))
     assert (Counted.calls, module.calls) == (1, 1)
+
+
+def test_a_write_that_is_interrupted_before_it_is_marked_is_undone(monkeypatch):
+    w = ta.zeros(2)
+    f = ta.compile(lambda: w.__setitem__(0, 1))
+    read = Recorder.read
+
+    def interrupted(self, op, *rest):
+        if op.overwrites:
+            raise KeyboardInterrupt
+        read(self, op, *rest)
+
+    monkeypatch.setattr(Recorder, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        f()
+    assert w.tolist() == [0, 0]
