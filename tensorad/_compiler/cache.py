@@ -25,7 +25,7 @@ _OURS = re.compile(r"[0-9a-f]{40}\.so(\.\w+\.part)?")  # the folder may hold a u
 _refused: set[str] = set()  # the folders that this process has already warned of
 
 
-def _folder() -> Path | None:
+def usable_folder() -> Path | None:
     """Return the cache, or None if it cannot be made or others could plant code in it."""
     try:
         if not (folder := os.environ.get("TENSORAD_CACHE_DIR")):
@@ -58,7 +58,7 @@ def _seal(key: bytes, library: bytes) -> bytes:
 
 def fetch(key: bytes) -> ctypes.CDLL | None:
     """Load the library stored under `key`, if it is there and whole. Half of one can crash."""
-    if (folder := _folder()) is None:
+    if (folder := usable_folder()) is None:
         return None
     path = folder / _name(key)
     try:
@@ -80,7 +80,7 @@ def fetch(key: bytes) -> ctypes.CDLL | None:
 
 def store(key: bytes, library: bytes) -> None:
     """Keep `library` under `key`, if the cache can be written."""
-    if (folder := _folder()) is None:
+    if (folder := usable_folder()) is None:
         return
     with suppress(OSError):
         _trim(folder, MOST_BYTES - len(library) - _DIGEST_BYTES)

@@ -126,5 +126,6 @@ def load(units: Sequence[Unit]) -> list[ctypes.CDLL]:
 
     if len(units) <= 1:
         return list(map(one, units))
+    cache.usable_folder()  # so that a warning comes from this thread, with the user's line
     with ThreadPoolExecutor(len(units)) as pool:
         return list(pool.map(one, units))

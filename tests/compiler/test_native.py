@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -165,5 +166,8 @@ def test_an_unusable_cache_is_left_alone(fault, tmp_path, monkeypatch, c_compile
     cache.touch() if fault == "not a folder" else cache.mkdir()
     cache.chmod(0o777)
     monkeypatch.setenv("TENSORAD_CACHE_DIR", str(cache))
-    check_trains(backend="native")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ta.CompileWarning)
+        check_trains(backend="native")
+    assert [warning.filename for warning in caught] == [__file__] * (fault != "not a folder")
     assert list(tmp_path.rglob("*")) == [cache]
