@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from operator import is_
+from operator import getitem, is_
 from types import (
     CellType,
     CodeType,
@@ -22,6 +22,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._compiler.access import Access
+from tensorad._compiler.memos import contents_of
+from tensorad._compiler.strictness import is_strict, setting
 from tensorad._compiler.variable import MISSING, Variable, getter
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten
@@ -114,9 +117,20 @@ def _put_items(container: Any, old: list[Any]) -> None:
             (container.update if isinstance(container, set) else container.extend)(old)
 
 
-def _drop_new_entries(members: dict[str, Any], names: set[str]) -> None:
-    for name in members.keys() - names:
-        del members[name]
+def _drop_new_entries(holder: Any, names: set[str], access: Access) -> None:
+    for name in _members(holder).keys() - names:
+        if access.may_assign(name):
+            Variable(holder, name).set(MISSING)
+
+
+def _put_shell(find: Callable[[], Any], name: str, old: Any) -> None:
+    value = find()
+    if value is not None and (type(value) if name == "__class__" else vars(value)) is not old:
+        object.__setattr__(value, name, old)
+
+
+def _members(holder: Any) -> Mapping[str, Any]:
+    return holder if isinstance(holder, dict) else vars(holder)
 
 
 def _put_contents(array: np.ndarray, data: bytes) -> None:
@@ -132,27 +146,40 @@ class Environment:
 
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.labels: dict[int, str] = {}
+        """How each of the tensors was reached."""
         self.arrays: list[np.ndarray] = []
+        self.containers: dict[int, type] = {}
+        """The type of each list, dict and dataclass, by id. As an argument, none is rebuilt."""
         self.names: set[str] = set()
         """The globals and attributes that the user's code names."""
         self.tested: set[str] = set()
         """The names of the types and attributes that it tests values for."""
+        self.classes: list[tuple[str, type]] = []
+        """The classes that it can reach, each with every route to it."""
         self.assigned = {"training"}
         """The names that it assigns, and the one that `Module.train` does."""
         self.lines: dict[str, str] = {}
         """Where in the user's code each name is assigned or mentioned."""
         self.obstacle: str | None = None
         """Why the state cannot be guarded, if it cannot."""
+        self.access = Access()
+        self.memos: list[Any] = []
+        """The caches of the user's functions."""
 
         self._passed = {variable.place for variable in variables}
+        self._cells: dict[int, str] = {}
         self._held: list[Any] = []
         self._owners: list[weakref.ref[Any]] = []
         self._items: list[tuple[Any, Any, Any, str]] = []
         self._entries: list[tuple[Callable[[Any, Any], Any], Any, Any, str, Any]] = []
+        self._facts: list[tuple[Callable[[], bool], str]] = []
+        self._shells: list[tuple[Callable[[], Any], type, dict[str, Any], str]] = []
         self._sizes: list[tuple[Sized, int, str]] = []
         self._orders: list[tuple[Iterable[Any], list[Any], str]] = []
         self._contents: list[tuple[str, Any, tuple[Any, ...]]] = []
-        self._restorers: list[Callable[[], None]] = []
+        self._restorers: list[tuple[Any, Callable[[], None]]] = []
+        """Each after the name or the object that it puts back, or None if it is always due."""
         self._generators: list[tuple[str, Any, bytes]] = []
 
     def __len__(self) -> int:
@@ -166,15 +193,18 @@ class Environment:
         """Guard an item of a dict, or an attribute of anything else. Return it, or MISSING."""
         get = getter(holder)
         value = get(name, MISSING)
-        if restore:
-            self._restorers.append(partial(Variable(holder, name).set, value))
         if (id(holder), name) in self._passed:
             return MISSING
+        word = label if isinstance(holder, CellType) else name
+        self.access.named(word, value)
+        if restore:
+            self._restorers.append((word, partial(Variable(holder, name).set, value)))
         self._entries.append((get, name, value, label, holder))
         return value
 
     def watch_cell(self, label: str, cell: CellType) -> Any:
         """Guard a closure's variable, and return its value."""
+        self._cells[id(cell)] = label
         try:
             return self.watch_entry(label, cell, "cell_contents")
         except ValueError:  # it is not yet assigned
@@ -185,22 +215,37 @@ class Environment:
         """Guard the length of something."""
         self._sizes.append((sized, len(sized), label))
 
-    def watch_names(self, label: str, members: dict[str, Any]) -> None:
-        """Guard that an object gains no attribute."""
-        self.watch_size(label, members)
-        self._restorers.append(partial(_drop_new_entries, members, set(members)))
+    def watch_shell(self, label: str, value: Any) -> None:
+        """Guard that an instance is given no other `__class__` or `__dict__`."""
+        find = weakref.ref(value) if is_owner(value) else partial(getitem, (value,), 0)
+        self._shells.append((find, type(value), vars(value), label))
+        for name, old in (("__class__", type(value)), ("__dict__", vars(value))):
+            self._restorers.append((name, partial(_put_shell, find, name, old)))
 
-    def watch_items(self, label: str, container: Any) -> list[tuple[Any, Any]]:
+    def watch_names(self, label: str, holder: Any) -> None:
+        """Guard that a class, or the dict of an object or module, gains no attribute."""
+        self.watch_size(label, members := _members(holder))
+        drop = partial(_drop_new_entries, holder, set(members), self.access)
+        self._restorers.append((None, drop))
+
+    def watch_items(
+        self, label: str, container: Any, ordered: bool = True
+    ) -> list[tuple[Any, Any]]:
         """Guard which objects a list, deque, set or mapping holds, and in which order.
 
+        Without `ordered`, a dict's order is left out, which is much quicker to check.
         Return the items that are guarded, each with its index or key.
         """
         values = container.values() if isinstance(container, Mapping) else ()
         if not isinstance(container, MappingProxyType):
-            self._restorers.append(partial(_put_items, container, [*container, *values]))
+            put = partial(_put_items, container, [*container, *values])
+            self._restorers.append((container, put))
         if isinstance(container, list | deque):
             self.watch_size(label, container)
             items = list(enumerate(container))
+        elif not ordered:
+            self.watch_size(label, container)
+            items = list(container.items())
         else:
             self._orders.append((container, list(container), label))
             items = list(container.items()) if isinstance(container, Mapping) else []
@@ -214,13 +259,25 @@ class Environment:
         self._contents.append((label, value, _contents(value)))
         self.arrays.append(np.asarray(value))
         if self.arrays[-1].flags.writeable:
-            self._restorers.append(
-                partial(_put_contents, self.arrays[-1], self._contents[-1][2][-1])
-            )
+            put = partial(_put_contents, self.arrays[-1], self._contents[-1][2][-1])
+            self._restorers.append((value, put))
         if isinstance(value, np.ma.MaskedArray) or self.arrays[-1].dtype.hasobject:
             self.obstacle = (
                 f"it can reach {label}, a masked or object array that guards cannot follow"
             )
+
+    def watch_memo(self, label: str, memo: Any) -> list[Any]:
+        """Guard that a function's cache keeps the results that it has, and return them."""
+        if (contents := contents_of(memo)) is None:
+            self.obstacle = f"it can reach the cache of {label}, which guards cannot see into"
+            return []
+        table, results = contents
+        label = f"the cache of {label}"
+        self.memos.append(memo)
+        self._entries += [(table.get, key, old, label, None) for key, old in list(table.items())]
+        if (info := memo.cache_info()).maxsize is not None:  # it gives an old link a new result
+            self._facts.append((lambda: memo.cache_info().misses == info.misses, label))
+        return results
 
     def watch_generator(self, label: str, generator: Any) -> None:
         """Note the state of a random generator, for `generator_used`."""
@@ -228,7 +285,7 @@ class Environment:
         try:
             state = _generator_state(generator)
             self._generators.append((label, generator, state))
-            self._restorers.append(partial(_set_generator_state, generator, state))
+            self._restorers.append((None, partial(_set_generator_state, generator, state)))
         except NotImplementedError:
             self.obstacle = f"it can reach {label}, which draws from the system"
 
@@ -240,13 +297,23 @@ class Environment:
         return next(changed, None)
 
     def restore(self) -> None:
-        """Put everything back as it was found, so that a call can be made again."""
-        for restorer in self._restorers:
-            restorer()
+        """Put back all that the function may have changed, so that a call can be made again."""
+        access = self.access
+        for subject, restorer in self._restorers:
+            may = access.may_assign if type(subject) is str else access.may_change
+            if subject is None or may(subject):
+                restorer()
+
+    def may_assign(self, variable: Variable) -> bool:
+        """Whether a new value in `variable` may be the function's doing."""
+        key, holder = variable.key, variable.holder
+        if isinstance(holder, CellType):
+            return self.access.may_assign(self._cells.get(id(holder), key))
+        return self.access.may_assign(key) or self.access.may_replace_items(holder)
 
     def settle(self) -> None:
-        """Let go of what only `restore` and `generator_used` need."""
-        self._restorers, self._generators = [], []
+        """Let go of what only a recording needs."""
+        self._restorers, self._generators, self.classes, self.access = [], [], [], Access()
 
     def located(self, label: str) -> str:
         """Return `label` with the line of the user's code that names it, if one does."""
@@ -260,16 +327,25 @@ class Environment:
         `name` binds an object to a name.
         """
         missing, has_contents = name(MISSING), name(_has_contents)
+        shelled = {id(find) for find, *_ in self._shells}  # an object has but one plain reference
 
         def entry(get: Any, key: Any, old: Any, holder: Any) -> str:
             if old is not MISSING and type(holder) is dict:  # these forms spare a call each
                 return f"{name(holder)}[{name(key)}]"
+            if old is not MISSING and isinstance(holder, type):
+                return f"{name(vars(holder))}[{name(key)}]"
             if type(holder) in (FunctionType, CellType) and key in _OWN_FIELDS:
                 return f"{name(holder)}.{key}"
             return f"{name(get)}({name(key)}, {missing})"
 
         return [
-            *[f"{name(owner)}() is not None" for owner in self._owners],
+            *[f"{name(owner)}() is not None" for owner in self._owners if id(owner) not in shelled],
+            *[
+                f"type(o := {name(find)}()) is {name(kind)} and o.__dict__ is {name(members)}"
+                for find, kind, members, _ in self._shells
+            ],
+            f"({name(setting)}(None) is None or not {name(is_strict)}())",
+            *[f"{name(holds)}()" for holds, _ in self._facts],
             *[f"len({name(sized)}) == {size}" for sized, size, _ in self._sizes],
             *[f"[*{name(container)}] == {name(keys)}" for container, keys, _ in self._orders],
             *[f"{name(held)}[{name(key)}] is {name(old)}" for held, key, old, _ in self._items],
@@ -283,6 +359,14 @@ class Environment:
         try:
             if any(owner() is None for owner in self._owners):
                 yield label, None, None
+            for find, kind, members, label in self._shells:
+                if type(find()) is not kind or vars(find()) is not members:
+                    yield label, None, None
+            if is_strict():
+                yield "np.errstate", None, None
+            for holds, label in self._facts:
+                if not holds():
+                    yield label, None, None
             for sized, size, label in self._sizes:
                 if len(sized) != size:
                     yield label, None, None

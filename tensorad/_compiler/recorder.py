@@ -11,9 +11,12 @@ import numpy as np
 
 from tensorad._backend.dtypes import DType
 from tensorad._backend.protocol import Array, Backend
+from tensorad._compiler.output import is_output
+from tensorad._compiler.strictness import is_strict
 from tensorad._compiler.tape import INPUT, Builder, expect
 from tensorad._core.dispatch import promotion_types
 from tensorad._core.frames import users_frame
+from tensorad._core.handle import WEAK
 from tensorad._core.mode import Reader
 from tensorad._core.node import PICK, Node, can_differentiate
 from tensorad._core.op import OPS, Op
@@ -37,6 +40,10 @@ class Found:
     grad_read: bool = False
     """Whether the call relied on the `grad` that it found."""
     grad_set: bool = False
+    touched: bool = False
+    """Whether the call has begun what may be a write, which an interrupt can leave unmarked."""
+    exposed: bool = False
+    """Whether the call may have written it after a refusal, when values are no longer marked."""
 
 
 class Recorder(Reader):
@@ -52,7 +59,6 @@ class Recorder(Reader):
         self.found: dict[int, Found] = {}
         self.refusal: str | None = None
         self.made_float = False  # a tensor has stood for a Python float
-        self.made_text = False
         self._known = {id(tensor): tensor for tensor in known}
         self._numbers: dict[tuple[Any, ...], Node] = {}
 
@@ -96,13 +102,22 @@ class Recorder(Reader):
             if tensor._marks is not None:
                 tensor._marks = {r: m for r, m in tensor._marks.items() if r is not self} or None
 
+    def _mark_on(self, found: Found) -> Node | None:
+        """Return the tensor's mark. It has none after a write by another thread."""
+        return (found.tensor._marks or {}).get(self)
+
     def undo(self) -> None:
-        """Put back the value and gradient of every tensor that existed before the call."""
+        """Put back each value and gradient that the call has written, and no other thread's."""
         for found in self.found.values():
-            tensor = found.tensor
+            tensor, mark = found.tensor, self._mark_on(found)
+            if found.grad_set:
+                tensor._grad = found.grad
+            if mark is None and not found.exposed:
+                continue
             tensor._drop_views()
-            tensor._array, tensor._backend = found.array, found.backend
-            tensor._node, tensor._grad = found.node, found.grad
+            if found.touched or mark is not found.input:
+                tensor._array, tensor._backend = found.array, found.backend
+            tensor._node = found.node
             tensor._version += 1
 
     def _operand(self, operand: Any, dtype: DType | None, backend: Backend) -> Node | None:
@@ -131,6 +146,8 @@ class Recorder(Reader):
     ) -> None:
         if self.refusal is not None:
             return
+        if is_strict():
+            self.refuse("np.errstate makes floating-point errors raise")
         array, backend = results[0]._array, results[0]._backend
         dtypes: Sequence[DType | None] | None = op.operand_dtypes(promotion_types(operands))
         if dtypes is None:
@@ -162,6 +179,14 @@ class Recorder(Reader):
 
     def touch(self, tensor: Tensor) -> None:
         self.node_of(tensor)
+        if (found := self.found.get(id(tensor))) is None:
+            return
+        found.touched = True
+        if self.refusal is not None:
+            if not found.exposed and self._mark_on(found) is None:  # another thread's value
+                found.array, found.backend = tensor._array, tensor._backend
+                found.node = tensor._node
+            found.exposed = True
 
     def grad_accessed(self, tensor: Tensor, writing: bool) -> None:
         self.node_of(tensor)
@@ -191,7 +216,8 @@ class Recorder(Reader):
         self.refuse(f"it uses {how}")
 
     def formatted(self, tensor: Tensor) -> None:
-        self.made_text = True
+        if tensor._kind != WEAK and not is_output():  # a float's value is guarded
+            self.escaped(tensor, "a tensor's text, other than to print or log it,")
 
     def float_arithmetic(self, result: Tensor) -> None:
         self.made_float = True

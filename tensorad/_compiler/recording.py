@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
 
@@ -22,6 +22,7 @@ from tensorad._compiler.arguments import (
     write_back,
     writes_are_shared,
 )
+from tensorad._compiler.disguise import disguised, tests_types
 from tensorad._compiler.echo import Echo
 from tensorad._compiler.effects import Altered, Survey
 from tensorad._compiler.effects import Effects as Effects
@@ -29,15 +30,19 @@ from tensorad._compiler.effects import Handle as Handle
 from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.errors import Unreplayable
 from tensorad._compiler.lineage import entry
+from tensorad._compiler.memos import on_miss
+from tensorad._compiler.output import is_output
 from tensorad._compiler.reach import environment_of
 from tensorad._compiler.recorder import Found, Recorder
 from tensorad._compiler.variable import Variable
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import switch
 from tensorad._core.node import Node, ancestors, can_differentiate, next_serial
+from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten, unflatten
 from tensorad._ops.creation import identity
+from tensorad._ops.pointwise import copy
 from tensorad._ops.views import root_of
 
 _DISTURBED = "another thread changes a tensor that it uses"
@@ -46,8 +51,8 @@ _DISTURBED = "another thread changes a tensor that it uses"
 class _WaryRecorder(Recorder):
     """A recorder for a user's function, beside which other threads may run."""
 
-    copied_host_data = False
-    """Whether a stand-in has given out a copy, where eager code would have had the array itself."""
+    stand_in_showed = False
+    """Whether a stand-in has done what its array or float would not, such as give out a copy."""
 
     def node_of(self, tensor: Tensor) -> Node | None:
         node = super().node_of(tensor)
@@ -57,8 +62,32 @@ class _WaryRecorder(Recorder):
 
     def escaped(self, tensor: Tensor, how: str) -> None:
         super().escaped(tensor, how)
-        if tensor.shape and tensor._stands_for_host_data():
-            self.copied_host_data = True
+        self.stand_in_showed |= tensor._stands_for_host_data()
+
+    def formatted(self, tensor: Tensor) -> None:
+        super().formatted(tensor)
+        # Eager code may have an array here, whose text is another.
+        self.stand_in_showed |= tensor._node is None and not is_output()
+
+    def read(
+        self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
+    ) -> None:
+        super().read(op, operands, params, results)
+        if op is copy and results[0].dtype.kind in "iu":
+            (source,) = operands
+            if isinstance(source, Tensor) and source._kind == WEAK:
+                self._fits(source, np.iinfo(results[0].dtype))
+
+    def _fits(self, number: Tensor, limits: np.iinfo[Any]) -> None:
+        """Guard that a Python float fits an integer dtype, since NumPy raises if it does not."""
+        bounds = {"greater": float(limits.min - 1), "less": float(limits.max + 1)}
+        if not bounds["greater"] < number._backend.to_host(number._array) < bounds["less"]:
+            self.refuse(f"it converts a float argument that does not fit {limits.dtype}")
+            self.stand_in_showed = True
+        elif self.refusal is None and (node := self.node_of(number)) is not None:
+            for name, bound in bounds.items():
+                limit = self.builder.constant(np.array(bound), node.backend)
+                self._expect(self.builder.derive(OPS[name], node, limit), np.array(True))
 
 
 def _home(arguments: Arguments, environment: Environment) -> Backend:
@@ -68,18 +97,6 @@ def _home(arguments: Arguments, environment: Environment) -> Backend:
     ]
     devices = {tensor._backend for tensor in tensors} - {CPU}
     return devices.pop() if len(devices) == 1 else current_backend()
-
-
-def _tests_types(arguments: Arguments, environment: Environment) -> bool:
-    """Whether the code may ask something of a float or an array that a tensor answers otherwise."""
-    kinds = {type(value) for value in arguments.inputs if not isinstance(value, Tensor)}
-    telling = {"Tensor"} if kinds else set()
-    for kind in kinds:
-        telling |= {"ndarray"} if kind is np.ndarray else {"float", "floating", "Real", "Number"}
-        telling |= {n for n in environment.tested if hasattr(kind, n) != hasattr(Tensor, n)}
-    # These ask by other means, and NumPy's shuffle garbles the rows of what is no NumPy array.
-    asks = not environment.names.isdisjoint(("isscalar", "AttributeError", "shuffle"))
-    return bool(kinds and asks) or not telling.isdisjoint(environment.tested)
 
 
 class Recording:
@@ -92,13 +109,15 @@ class Recording:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self._function, self.arguments = function, arguments
         self.environment = environment_of(function, arguments.objects(), arguments.variables)
+        for container in arguments.containers():  # it may be passed as it is, under any name
+            self.environment.access.reached(container)
         self.home = _home(arguments, self.environment)
         self.result: Any = None
         self.effects: Effects | None = None
         self.changed_state = False
         """Whether the only obstacle was a change to state, which may not recur."""
         self.refusal = self.environment.obstacle
-        if self.refusal is None and _tests_types(arguments, self.environment):
+        if self.refusal is None and tests_types(arguments.inputs, self.environment):
             self.refusal = "it tests the type of what may be a float or array argument"
         self._start: int | None = None  # the first serial of the call, once it has begun
         self._echo = Echo()
@@ -106,7 +125,7 @@ class Recording:
         self._entries: set[Node] = set()
         self._assigned: list[tuple[Variable, Any]] = []
         self._left: list[Tensor] = []  # what the call returns, assigns or leaves in a grad
-        self._tensors = [stand_in(value, self.home) for value in arguments.inputs]
+        self._tensors = [disguised(stand_in(value, self.home), value) for value in arguments.inputs]
         self.recorder = _WaryRecorder([*self._tensors, *self.environment.tensors.values()])
 
     def run(self, accept: Callable[[Recording], None]) -> None:
@@ -161,7 +180,8 @@ class Recording:
             self.recorder.undo()
             self.environment.restore()
             for variable, value in zip(self.arguments.variables, self._originals):
-                variable.set(value)
+                if self.environment.may_assign(variable):
+                    variable.set(value)
 
     def _clean_up(self) -> None:
         """Leave nothing of the recording in the tensors and nodes that outlive it."""
@@ -201,18 +221,28 @@ class Recording:
             variable.set(value)
         with switch(readers=(recorder,)), self._echo.installed():
             try:
-                self.result = self._function(*args, **kwargs)
+                with on_miss(self.environment.memos, self._stop_at):
+                    self.result = self._function(*args, **kwargs)
             finally:
                 for variable, value, original in zip(variables, values, self._originals):
                     if (now := variable.get()) is value:
                         variable.set(original)
-                    else:
+                    elif self.environment.may_assign(variable):
                         self._assigned.append((variable, now))
+                    else:
+                        recorder.refusal = recorder.refusal or _DISTURBED
             grads = [found.tensor._grad for found in recorder.found.values() if found.grad_set]
             for leaf in self._kept() + grads:
                 if isinstance(leaf, Tensor):
                     recorder.touch(leaf)
                     self._left.append(root_of(leaf))
+
+    def _stop_at(self, memo: Any) -> None:
+        """Leave it to an eager call to fill a cache. The next recording may find it filled."""
+        self.changed_state = self.recorder.refusal is None
+        name = self.environment.located(memo.__name__)
+        self.recorder.refusal = self.recorder.refusal or f"it keeps filling the cache of {name}"
+        raise Unreplayable
 
     def _kept(self) -> list[Any]:
         """Return the leaves of the result, and of the values that the call gave to variables."""
@@ -221,7 +251,7 @@ class Recording:
     def _record(self) -> bool:
         """Call the function on the stand-ins. Return whether that can count as the real call."""
         self._begin()
-        passed = self.arguments.with_inputs(self._tensors)
+        passed = self.arguments.with_inputs(self._tensors, self.environment.containers)
         leaves, structure = flatten(passed, holds_only_data)
         try:
             self._call(*passed)
@@ -243,6 +273,9 @@ class Recording:
         if self._stand_ins_mislead():
             self.refusal = "it writes an array or view that is read-only, strided or shares memory"
             return False
+        if self._keeps_view_of_view():
+            self.refusal = "it returns or keeps a view of an argument that is itself a view"
+            return False
         self._conclude()
         return self.refusal is None or self._was_faithful()
 
@@ -256,12 +289,12 @@ class Recording:
             return True
         if self.environment.change() is not None:  # it may have kept a stand-in or a rebuilt list
             return False
-        if self.recorder.made_float or self.recorder.copied_host_data:
+        if self.recorder.made_float or self.recorder.stand_in_showed:
             return False
         return self._was_genuine() or all(
             leaf._node is not None  # so eager code has a tensor too, and no array or float
             if isinstance(leaf, Tensor)
-            else is_plain(leaf) and not (isinstance(leaf, str | bytes) and self.recorder.made_text)
+            else is_plain(leaf)
             for leaf in self._kept()
         )
 
@@ -279,6 +312,15 @@ class Recording:
         written = {key for key in found if self._is_written(found[key])}
         positions = [at for at, tensor in enumerate(self._tensors) if id(tensor) in written]
         return writes_are_shared(inputs, positions, written, self.environment)
+
+    def _keeps_view_of_view(self) -> bool:
+        """Whether the call leaves a view of a stand-in, where eager code's reaches a tensor."""
+        pairs = zip(self.arguments.inputs, self._tensors)
+        views = {id(t) for value, t in pairs if isinstance(value, Tensor) and t is not value}
+        return any(
+            isinstance(leaf, Tensor) and leaf._view is not None and id(leaf._view.root) in views
+            for leaf in self._kept()
+        )
 
     def _hand_back(self) -> None:
         """Write to the caller's arguments, and take the stand-ins out of what the call leaves."""

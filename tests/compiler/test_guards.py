@@ -3,13 +3,19 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import logging
 import math
+import operator
+import os
 import random
+import secrets
 import sys
+import threading
 import time
 import types
 import warnings
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -162,7 +168,32 @@ def inner_compiled():
     return (lambda x: inner(x)), lambda: setattr(held, "k", 10.0)
 
 
+def reclassed():
+    held = type("Old", (), {"k": 2.0})()
+    return (lambda x: x * held.k), lambda: setattr(held, "__class__", type("New", (), {"k": 10.0}))
+
+
+def new_dict():
+    held = Plain()
+    return held, lambda: setattr(held, "__dict__", {"k": 10.0})
+
+
+def metaclass_attribute():
+    meta = type("Meta", (type,), {"k": 2.0})
+    kind = meta("Kind", (), {})
+    return (lambda x: x * kind.k), lambda: setattr(meta, "k", 10.0)
+
+
+def python_ufunc():
+    held = Config()
+    factor = np.frompyfunc(lambda number: held.k, 1, 1)
+    return (lambda x: x * factor(0)), lambda: setattr(held, "k", 10.0)
+
+
 STATE = {
+    "partial subclass": attribute(lambda: type("Bound", (functools.partial,), {})(abs)),
+    "attrgetter": attribute(Plain, "far", operator.attrgetter("far")),
+    "array subclass": attribute(lambda: np.ones(1).view(type("Tagged", (np.ndarray,), {}))),
     "namespace": attribute(types.SimpleNamespace),
     "instance": attribute(Plain),
     "slots": attribute(Slotted),
@@ -182,7 +213,7 @@ STATE = {
         for case in (
             closure, global_through_a_helper, replaced_helper, class_attribute, callable_object,
             shadowed_class_attribute, partial_and_default, hidden_array, rebound_tensor, decorated,
-            training_flag, inner_compiled,
+            training_flag, inner_compiled, reclassed, new_dict, metaclass_attribute, python_ufunc,
         )
     },
 }  # fmt: skip
@@ -294,11 +325,30 @@ def stateful_module():
     return Running()
 
 
+def in_a_pool(x):
+    with futures.ThreadPoolExecutor(1) as pool:
+        return x * pool.submit(x.item).result()
+
+
+def in_a_thread(x, worker=threading.Thread):
+    y = x.copy()
+    thread = worker(target=y.fill, args=(x * 2,))
+    thread.start()
+    thread.join()
+    return y
+
+
 UNREPLAYABLE = {
+    "pool": (lambda: in_a_pool, r"ThreadPoolExecutor at .*test_guards.py:\d+"),
+    "thread": (lambda: in_a_thread, "another thread"),
+    "import_module": (lambda: lambda x: x * importlib.import_module("math").pi, "import_module"),
+    "sys.modules": (lambda: lambda x: x * sys.modules["math"].pi, "sys.modules"),
     "item": (lambda: lambda x: x * x.item(), r"item\(\) at .*test_guards.py:\d+"),
     "numpy": (lambda: lambda x: ta.tensor(x.numpy() + 1), r"numpy\(\)"),
     "math": (lambda: lambda x: x * math.sin(x), r"float\(\)"),
-    "text": (lambda: lambda x: f"{x:.1f}", "returns text"),
+    "text": (lambda: lambda x: f"{x:.1f}", r"text.* at .*test_guards.py:\d+"),
+    "parsed text": (lambda: lambda x: x * float(f"{x:.1f}"), "text"),
+    "tested text": (lambda: lambda x: x + ("3" in str(x)), "text"),
     "object": (lambda: lambda x: {1, 2}, "returns a set"),
     "generator": (numpy_generator, r"random generator rng at .*test_guards.py:\d+"),
     "np.random": (lambda: lambda x: x * np.random.rand(), "np.random"),  # noqa: NPY002
@@ -332,6 +382,12 @@ def test_a_generator_seeded_from_the_system_is_not_frozen(library):
         assert len({f(ta.zeros(())).item() for _ in range(3)}) == 3
 
 
+def test_a_secret_is_not_frozen():
+    f = compile(lambda x: x + secrets.randbelow(2**50))
+    with pytest.warns(ta.CompileWarning, match="randbelow"):
+        assert len({f(ta.zeros(())).item() for _ in range(3)}) == 3
+
+
 def test_state_that_is_set_up_on_first_use_costs_one_eager_call():
     cache = {}
     f = compile(lambda x: x * cache.setdefault("k", ta.tensor(2.0)))
@@ -345,6 +401,18 @@ def test_recordings_are_bounded_and_the_plans_made_still_serve():
         assert [f(ta.ones(n)).item() for n in (1, 2, 3, 4, 1)] == [1, 2, 3, 4, 1]
     assert len(caught) == 1
     assert counts(f) == (2, 1, 2)
+
+
+def test_logging_a_tensor_is_no_obstacle(caplog):
+    logger = logging.getLogger(__name__)
+
+    @compile
+    def f(x):
+        logger.warning("%s and %s", x, ", ".join([f"{part:.0f}" for part in x]))
+        return x + 1
+
+    assert [f(ta.tensor([x])).item() for x in (1.0, 2.0)] == [2, 3]
+    assert (caplog.messages, counts(f)) == (["tensor([1.]) and 1"], (1, 1, 0))
 
 
 def test_printing_happens_only_while_recording(capsys):
@@ -444,3 +512,81 @@ def test_a_warning_turned_into_an_error_still_leaves_no_mode_behind():
 def test_bad_options_are_refused(call, error):
     with pytest.raises(error, match="compile: "):
         call()
+
+
+def test_any_error_from_a_library_step_is_a_miss(backend):
+    calls = ta.zeros(1)
+
+    @ta.primitive
+    def solve(a):
+        if (a < 0).any():
+            raise RuntimeError("no convergence")
+        return a
+
+    @ta.compile(backend=backend)
+    def f(x):
+        calls[...] += 1
+        try:
+            return solve(x)
+        except RuntimeError:
+            return x + 8
+
+    assert [f(ta.tensor(x)).item() for x in (1.0, 2.0)] == [1, 2]
+    with pytest.warns(ta.CompileWarning, match="catches an error"):
+        assert (f(ta.tensor(-1.0)).item(), calls.item()) == (7, 3)
+
+
+def test_an_errstate_that_raises_inside_the_function():
+    @compile
+    def f(x):
+        with np.errstate(divide="raise"):
+            try:
+                return 1 / x
+            except FloatingPointError:
+                return x + 7
+
+    with pytest.warns(ta.CompileWarning, match="errstate"):
+        assert [f(ta.tensor(x)).item() for x in (2.0, 0.0)] == [0.5, 7]
+
+
+def test_an_errstate_that_raises_around_a_call():
+    f = compile(lambda x: 1 / x)
+    assert [f(ta.tensor(2.0)).item() for _ in range(3)] == [0.5] * 3
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        f(ta.tensor(0.0))
+    with np.errstate(divide="ignore"):
+        assert f(ta.tensor(0.0)).item() == np.inf
+    assert f.stats.replays == 3
+
+
+def test_check_allows_for_a_gradient_that_is_all_rounding_error(backend):
+    ta.random.seed(0)
+    query, key = nn.Linear(8, 8), nn.Linear(8, 8)
+    opt = ta.optim.Adam([*query.parameters(), *key.parameters()])
+
+    def attend(x):  # a softmax does not depend on the key's bias
+        opt.zero_grad()
+        ((ta.special.softmax(query(x) @ key(x).T, axis=-1) @ x) ** 2).sum().backward()
+        opt.step()
+
+    for f in (attend, ta.grad(lambda x: ta.special.softmax(x).sum())):
+        checked = ta.compile(f, backend=backend, check=True)
+        for _ in range(5):
+            checked(ta.random.normal(size=(16, 8), dtype=ta.float32))
+        assert checked.stats.replays >= 3
+
+
+def test_check_names_a_stale_tensor_however_small_it_is(monkeypatch):
+    weight = ta.ones(2).requires_grad_()
+
+    @compile(check=True)
+    def f(x):
+        weight.grad = None
+        (weight * x * float(os.environ["GAIN"])).sum().backward()
+
+    monkeypatch.setenv("GAIN", "1e-30")
+    f(ta.ones(2))
+    monkeypatch.setenv("GAIN", "3e-30")
+    with pytest.raises(AssertionError, match=r"the grad of weight .* by up to 2e-30 among"):
+        f(ta.ones(2))
+    assert weight.grad.tolist() == [3e-30] * 2
