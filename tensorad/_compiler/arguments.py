@@ -49,6 +49,14 @@ def in_graph(tensor: Tensor) -> bool:
     return standing(tensor._node) is Node
 
 
+def _number_keys(structure: Structure) -> list[Any]:
+    """Return the dict keys that equal others of another type, as 1 does 1.0 and True."""
+    if structure is None:
+        return []
+    own = [key for key in structure[1] or () if isinstance(key, int | float)]
+    return own + [key for part in structure[2] if part for key in _number_keys(part)]
+
+
 class Arguments:
     """The leaves of a call's arguments, and of the values of `variables`.
 
@@ -98,7 +106,7 @@ class Arguments:
                     self.owners.append(leaf)
                 continue
             self.inputs.append(leaf)
-        self.key = tuple(key)
+        self.key = (*key, *map(plain_key, _number_keys(self.structure)))
 
     @property
     def needs_graph(self) -> bool:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import is_
 from typing import Any
-
-import numpy as np
 
 from tensorad._autodiff.saved import needs_tensors
 from tensorad._backend.cpu import CPU
@@ -31,63 +29,17 @@ from tensorad._compiler.environment import Environment, is_plain
 from tensorad._compiler.errors import Unreplayable
 from tensorad._compiler.lineage import entry
 from tensorad._compiler.memos import on_miss
-from tensorad._compiler.output import is_output
 from tensorad._compiler.reach import environment_of
-from tensorad._compiler.recorder import Found, Recorder
+from tensorad._compiler.recorder import Found
 from tensorad._compiler.variable import Variable
+from tensorad._compiler.wary import DISTURBED, WaryRecorder
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import switch
 from tensorad._core.node import Node, ancestors, can_differentiate, next_serial
-from tensorad._core.op import OPS, Op
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten, unflatten
 from tensorad._ops.creation import identity
-from tensorad._ops.pointwise import copy
 from tensorad._ops.views import root_of
-
-_DISTURBED = "another thread changes a tensor that it uses"
-
-
-class _WaryRecorder(Recorder):
-    """A recorder for a user's function, beside which other threads may run."""
-
-    stand_in_showed = False
-    """Whether a stand-in has done what its array or float would not, such as give out a copy."""
-
-    def node_of(self, tensor: Tensor) -> Node | None:
-        node = super().node_of(tensor)
-        if node is None and self.refusal is None:  # it has lost its mark, by a write we did not see
-            self.refusal = _DISTURBED
-        return node
-
-    def escaped(self, tensor: Tensor, how: str) -> None:
-        super().escaped(tensor, how)
-        self.stand_in_showed |= tensor._stands_for_host_data()
-
-    def formatted(self, tensor: Tensor) -> None:
-        super().formatted(tensor)
-        # Eager code may have an array here, whose text is another.
-        self.stand_in_showed |= tensor._node is None and not is_output()
-
-    def read(
-        self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
-    ) -> None:
-        super().read(op, operands, params, results)
-        if op is copy and results[0].dtype.kind in "iu":
-            (source,) = operands
-            if isinstance(source, Tensor) and source._kind == WEAK:
-                self._fits(source, np.iinfo(results[0].dtype))
-
-    def _fits(self, number: Tensor, limits: np.iinfo[Any]) -> None:
-        """Guard that a Python float fits an integer dtype, since NumPy raises if it does not."""
-        bounds = {"greater": float(limits.min - 1), "less": float(limits.max + 1)}
-        if not bounds["greater"] < number._backend.to_host(number._array) < bounds["less"]:
-            self.refuse(f"it converts a float argument that does not fit {limits.dtype}")
-            self.stand_in_showed = True
-        elif self.refusal is None and (node := self.node_of(number)) is not None:
-            for name, bound in bounds.items():
-                limit = self.builder.constant(np.array(bound), node.backend)
-                self._expect(self.builder.derive(OPS[name], node, limit), np.array(True))
 
 
 def _home(arguments: Arguments, environment: Environment) -> Backend:
@@ -126,7 +78,7 @@ class Recording:
         self._assigned: list[tuple[Variable, Any]] = []
         self._left: list[Tensor] = []  # what the call returns, assigns or leaves in a grad
         self._tensors = [disguised(stand_in(value, self.home), value) for value in arguments.inputs]
-        self.recorder = _WaryRecorder([*self._tensors, *self.environment.tensors.values()])
+        self.recorder = WaryRecorder([*self._tensors, *self.environment.tensors.values()])
 
     def run(self, accept: Callable[[Recording], None]) -> None:
         """Make the call and then `accept` it. If that raises, a recorded call is undone."""
@@ -230,7 +182,7 @@ class Recording:
                     elif self.environment.may_assign(variable):
                         self._assigned.append((variable, now))
                     else:
-                        recorder.refusal = recorder.refusal or _DISTURBED
+                        recorder.refusal = recorder.refusal or DISTURBED
             grads = [found.tensor._grad for found in recorder.found.values() if found.grad_set]
             for leaf in self._kept() + grads:
                 if isinstance(leaf, Tensor):
@@ -341,12 +293,13 @@ class Recording:
     def _conclude(self) -> None:
         """Set `effects`, or else `refusal`."""
         environment = self.environment
+        self.recorder.check_closures()
         if generator := environment.generator_used():
             where = environment.located(generator)
             self.refusal = f"it draws from the random generator {where}; use ta.random"
         elif self.recorder.refusal is not None:
             self.refusal = self.recorder.refusal
-            self.changed_state = self.refusal == _DISTURBED
+            self.changed_state = self.refusal == DISTURBED
         elif (switches := environment.switched()) is None:
             where = environment.located(str(environment.change()))
             self.refusal, self.changed_state = f"it changes Python state: {where}", True

@@ -136,6 +136,9 @@ class _Writer:
             items = tree
         elif issubclass(kind, dict):
             self._require(f"[*{tree}] == {self._name(list(keys))}" if keys else f"not {tree}")
+            if any(type(key) is not str for key in keys):  # 1 equals 1.0 and True
+                kinds = self._name(list(map(type, keys)))
+                self._require(f"[*map(type, {tree})] == {kinds}")
             items = f"{tree}.values()" if keys else ""
         else:  # a dataclass, which must have no attribute beyond its fields
             self._require(f"{self._name(set(keys))}.issuperset(getattr({tree}, '__dict__', ()))")

@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,3 +73,38 @@ def test_autograd_grad_sees_how_each_argument_was_made():
     with pytest.warns(ta.CompileWarning, match="autograd.grad"):
         others = [f(ta.tensor(2.0, requires_grad=True) * 1).item() for _ in range(2)]
     assert [*others, f(w * 1).item()] == [2, 2, 6]
+
+
+def closing_over_an_argument(x, t):
+    return ta.primitive(lambda a: a * float(t))(x)
+
+
+def closing_over_a_loop_variable(x, t):
+    for k in (2.0, 3.0):
+        x = ta.primitive(lambda a: a * k)(x)  # noqa: B023
+    return x * t
+
+
+def changing_an_option(x, t):
+    scaled, options = ta.primitive(lambda o, a: a * o.k), SimpleNamespace(k=2.0)
+    y = scaled(options, x)
+    options.k = 3.0
+    y = y + scaled(options, x)
+    options.k = 2.0
+    return y * t
+
+
+@pytest.mark.parametrize(
+    "f", [closing_over_an_argument, closing_over_a_loop_variable, changing_an_option]
+)
+def test_a_primitive_is_not_replayed_with_another_closure(f):
+    compiled, x = ta.compile(f), ta.tensor(1.0)
+    with pytest.warns(ta.CompileWarning, match="primitive"):
+        results = [compiled(x, t).item() for t in (1.0, 2.0, 3.0)]
+    assert results == [f(x, t).item() for t in (1.0, 2.0, 3.0)]
+
+
+def test_dict_keys_that_are_equal_but_of_other_types():
+    f = ta.compile(lambda d: ta.ones(1, ta.int8) * next(iter(d)))
+    dtypes = [f({key: ta.ones(1)}).dtype for key in (1, 1, 1, 1.0)]
+    assert dtypes == [np.int8] * 3 + [np.float64]
