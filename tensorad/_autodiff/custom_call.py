@@ -16,7 +16,13 @@ from tensorad._autodiff.arguments import conformed, is_array_like
 from tensorad._autodiff.attach import Rules, attach
 from tensorad._autodiff.graph import spec_of
 from tensorad._autodiff.holder import Holder, as_tensors, has_derivative, stopped, tensors_of
-from tensorad._autodiff.rerun import check_same, exits, with_derivative, without_derivative
+from tensorad._autodiff.rerun import (
+    Captured,
+    check_same,
+    exits,
+    with_derivative,
+    without_derivative,
+)
 from tensorad._autodiff.transpose import NotTransposable, Transpose, probe
 from tensorad._core.protocols import would_lose_derivative
 from tensorad._core.tensor import Tensor
@@ -73,6 +79,7 @@ class Call:
         constants = stopped(arguments)
 
         self._exits: list[str] = []
+        self._captured = Captured()
         if self._fwd is None:
             output, residuals = function._evaluate(*self._arguments.tree(constants)), None
         else:
@@ -82,10 +89,10 @@ class Call:
         self._output, self._residuals = Holder(output), Holder(residuals)
         results, kept = stopped(tensors_of(output)), tensors_of(residuals)
         self._specs = list(map(spec_of, results))
-        if not any(map(is_array_like, self._residuals.others)):
-            self._exits = []  # nothing that it took out of a tensor reaches `bwd`
         self._is_batched = any(argument._batch() for argument in arguments)
         self._hides = any(map(_may_hold_tensors, self._residuals.others))
+        if not (self._hides or any(map(is_array_like, self._residuals.others))):
+            self._exits = []  # nothing that it took out of a tensor reaches `bwd`
         self._transpose: Transpose | None = None
         is_probed = not self._bwd and bool(self._jvp) and any(map(_is_in_graph, arguments))
         if self._hides:
@@ -96,10 +103,12 @@ class Call:
                 self._transpose, kept = None if self._is_batched else transpose, transpose.results
             except NotTransposable:  # it is an error only if a backward pass does come
                 kept = self._probed(constants)
+            free_of_captures(name, kept)
         rules = Rules(self._pull, self._push, is_reverse_only=self._jvp is None)
         self._checks = False  # whether the jvp rule, if it runs now, may have changed
         self._made = attach(name, rules, results, arguments, kept)
         self._checks = is_probed
+        self._captured = Captured(function._fun, self._fwd or self._jvp)
 
     @property
     def result(self) -> Any:
@@ -112,6 +121,7 @@ class Call:
         return [tree[at] for at in self._fixed], tuple([tree[at] for at in self._varied])
 
     def _forward(self, arguments: list[Tensor]) -> tuple[Any, Any]:
+        self._captured.check(self._name)
         returned = self._fwd(*self._arguments.tree(arguments))
         return _pair(self._name, "fwd", returned, "(result, residuals)")
 
@@ -127,7 +137,9 @@ class Call:
         if not self._hides:
             kept = with_derivative(self._name, kept, arguments, self._residuals_again)
         elif self._is_batched or has_derivative(arguments):
-            output, residuals = self._forward(arguments)
+            with exits(only_derivatives=True) as found:
+                output, residuals = self._forward(arguments)
+            self._exits = self._exits or found
             results = tensors_of(as_tensors(self._name, output, arguments))
             check_same(self._name, kept, tensors_of(residuals) + results)
             return residuals
@@ -159,6 +171,7 @@ class Call:
         return parts
 
     def _by_jvp(self, arguments: list[Tensor], seeds: list[Tensor]) -> list[Any]:
+        self._captured.check(self._name)
         fixed, primals = self._apart(self._arguments.tree(arguments))
         with exits(only_derivatives=True) as found:
             returned = self._jvp(*fixed, primals, self._apart(self._arguments.derivative(seeds))[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -35,6 +36,10 @@ from tensorad._ops.creation import identity
 
 Seeds = Sequence[Tensor | None]
 """A tangent or a cotangent for each of some tensors. None is zero."""
+
+
+_kept: set[weakref.ref[Graph]] = set()
+"""The graphs of live pullbacks, where an enclosing transform shares their nodes."""
 
 
 def _is_open(node: Node) -> bool:
@@ -75,6 +80,7 @@ class Graph:
     ) -> None:
         self._name, is_tracking = name, current_mode().grad
         mode, start = deriving(), next_serial()
+        self._start, self._is_frozen = start, not is_tracking
         outer = [tensor._node and tensor._node.inputs[0] for tensor in inputs.tensors]
         self.inputs = [_make_argument(tensor) for tensor in inputs.tensors]
         arguments, inputs.tensors = inputs.trees(inputs.tensors), []
@@ -111,6 +117,15 @@ class Graph:
         self.outputs = list(map(self._handed_back, outputs))
         self.aux = unflatten(aux_structure, map(self._handed_back, extras))
 
+    def keep(self) -> None:
+        """Stop an enclosing transform from freeing these nodes, for as long as the graph lives."""
+        if self._open:
+            _kept.add(weakref.ref(self, _kept.discard))
+
+    def _encloses_kept(self) -> bool:
+        graphs = [alive() for alive in list(_kept)]
+        return any(graph and graph._start > self._start for graph in graphs)
+
     def _handed_back(self, result: Any) -> Any:
         if not isinstance(result, Tensor):
             return result
@@ -118,7 +133,7 @@ class Graph:
 
     def _is_differentiable(self) -> bool:
         """Whether a sweep must be recorded, because the saved values have derivatives."""
-        if is_spent(self._nodes):
+        if not all(node.inputs for node in self._nodes):  # they have been retired
             raise spent_error(self._name)
         return current_mode().grad and not self._open.isdisjoint(self._roots)
 
@@ -128,18 +143,23 @@ class Graph:
         for root, g in zip(self._roots, cotangents):
             if root is not None and g is not None:
                 seeds[root] = OPS["add"](seeds[root], g) if root in seeds else snapshot(g)
+        is_last = is_last and not self._open and not (_kept and self._encloses_kept())
         found = sweep(
             seeds,
             self._nodes[::-1],
             only=self._ours,
             create_graph=self._is_differentiable(),
-            retire=CLOSED if is_last and not self._open else None,
+            retire=CLOSED if is_last else None,
+            frozen=self._is_frozen,
         )
         return [_as_result(found.get(node)) for node in self.inputs]
 
     def push(self, tangents: Seeds) -> list[Tensor | None]:
         """Return the tangent of each output."""
-        values, last_use = SavedValues(self._is_differentiable()), self._last_uses()
+        values, last_use = (
+            SavedValues(self._is_differentiable(), self._is_frozen),
+            self._last_uses(),
+        )
         live: dict[Any, Any] = {n: t for n, t in zip(self.inputs, tangents) if t is not None}
         with GRAD[True], np.errstate(all="ignore"):
             for node in self._nodes:

@@ -14,7 +14,7 @@ from tensorad._autodiff.batching import Batch
 from tensorad._autodiff.forward import Tangents, carry
 from tensorad._autodiff.graph import spec_of
 from tensorad._autodiff.holder import Holder, has_derivative, stopped, tensors_of
-from tensorad._autodiff.rerun import with_derivative
+from tensorad._autodiff.rerun import Captured, with_derivative
 from tensorad._backend.layout import contiguous
 from tensorad._core.op import Op
 from tensorad._core.protocols import would_lose_derivative
@@ -52,12 +52,13 @@ class _Call:
     """One call. Its residuals are the partial derivatives, result by result."""
 
     def __init__(self, f: Callable[..., Any], given: Any) -> None:
-        self._f, self._given = f, Holder(given)
+        self._f, self._given, self._captured = f, Holder(given), Captured(f)
         self._varied = [at for at, t in enumerate(tensors_of(given)) if t._node is not None]
 
     def expand(self, arguments: list[Tensor]) -> tuple[Any, list[Tensor], list[Tensor]]:
         """Return the structure and the leaves of the result, and their partial derivatives."""
         count = len(self._varied)
+        self._captured.check("forward")
 
         def of_varied(varied: list[Tensor]) -> Any:
             changed = dict(zip(self._varied, varied))

@@ -7,7 +7,8 @@ values are differentiated in their turn is it run once more, and it must then gi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,7 +26,7 @@ from tensorad._ops.elementwise import where
 Values = Sequence[Tensor | None]
 
 
-def _is_same(old: Tensor, new: Tensor) -> bool:
+def is_same(old: Tensor, new: Tensor) -> bool:
     """Compare the arrays themselves. Python state is guarded, so a replay need not compare."""
     if old.shape != new.shape:
         return False
@@ -41,11 +42,37 @@ def _is_same(old: Tensor, new: Tensor) -> bool:
 
 def check_same(name: str, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
     """Raise unless a second run has given what the first did."""
-    if len(old) != len(new) or not all(map(_is_same, old, new)):
-        raise RuntimeError(
-            f"{name}: this derivative has to run it again, and it gave other values than before. "
-            "Pass it whatever changes, such as a loop's variable or random draws, as an argument."
-        )
+    if len(old) != len(new) or not all(map(is_same, old, new)):
+        raise _changed(name)
+
+
+def _changed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name}: this derivative has to run it again, but it reads or gives other values than "
+        "before. Pass what changes, such as a loop's variable or random draws, as an argument."
+    )
+
+
+class Captured:
+    """The numbers that some functions capture. A change need not show in what they give, at 0."""
+
+    def __init__(self, *functions: Any) -> None:
+        self._functions = [f for f in functions if isinstance(f, FunctionType)]
+        self._numbers = self._now()
+
+    def _now(self) -> list[str]:
+        values = []
+        for f in self._functions:
+            values += [f.__globals__.get(name) for name in f.__code__.co_names]
+            for cell in f.__closure__ or ():
+                with suppress(ValueError):  # it is not assigned
+                    values.append(cell.cell_contents)
+        return [repr(value) for value in values if isinstance(value, int | float | np.number)]
+
+    def check(self, name: str) -> None:
+        """Raise if one of them has changed."""
+        if self._now() != self._numbers:
+            raise _changed(name)
 
 
 def with_derivative(
@@ -104,7 +131,7 @@ class _Exits(Reader):
         pass
 
     def escaped(self, tensor: Tensor, how: str) -> None:
-        if not self._only_derivatives or tensor._has_derivative():
+        if tensor._has_derivative() if self._only_derivatives else tensor.dtype.kind in "fc":
             self._found.append(how)
 
 

@@ -48,6 +48,7 @@ def sweep(
     also: Container[Node] = (),
     create_graph: bool,
     retire: Marker | None,
+    frozen: bool = False,
 ) -> dict[Node, Tensor]:
     """Pull `seeds` back through `nodes`, and return the cotangents that come out at the far end.
 
@@ -65,6 +66,8 @@ def sweep(
         Whether the results are differentiable in the saved values.
     retire
         What a node with saved values becomes once passed, or None to keep them.
+    frozen
+        Whether the saved values lose their tangents too, having been made under `no_grad`.
     """
     raw = (
         not (create_graph or current_mode().readers)
@@ -72,7 +75,7 @@ def sweep(
         and {node.marks is None and node.backend for node in nodes} <= {CPU}
     )
     pending: dict[Node, Any] = {n: seed._value() if raw else seed for n, seed in seeds.items()}
-    found, values = {}, None if raw else SavedValues(with_nodes=create_graph)
+    found, values = {}, None if raw else SavedValues(create_graph, frozen)
     with RAW if raw else GRAD[True], np.errstate(all="ignore"):
         for node in nodes:
             if node.inputs:

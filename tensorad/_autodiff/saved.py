@@ -11,7 +11,7 @@ from tensorad._core.mode import GRAD, current_mode
 from tensorad._core.node import Node, next_serial
 from tensorad._core.op import OUTPUT, Op
 from tensorad._core.tensor import Tensor, snapshot, wrap
-from tensorad._ops.creation import recall
+from tensorad._ops.creation import recall, stop_gradient
 
 
 class Step(NamedTuple):
@@ -60,8 +60,8 @@ class Saved(dict[int, Any]):
 class SavedValues:
     """Gives one sweep the saved values, and holds a recomputed block while the sweep is in it."""
 
-    def __init__(self, with_nodes: bool) -> None:
-        self._with_nodes = with_nodes
+    def __init__(self, with_nodes: bool, frozen: bool) -> None:
+        self._with_nodes, self._is_frozen = with_nodes, frozen
         self._blocks: dict[Block, dict[int, Tensor]] = {}
 
     def of(self, node: Node) -> Saved:
@@ -76,6 +76,8 @@ class SavedValues:
                 if node.marks is not None and position not in marks:  # a caller's NumPy array
                     for reader in current_mode().readers:
                         reader.created(value)
+                if self._is_frozen and value._has_tangent():
+                    value = stop_gradient(value)
                 if self._with_nodes:
                     value._node = _node_at(node, position, value)
             tensors[position] = value

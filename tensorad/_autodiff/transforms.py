@@ -131,6 +131,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     check_callable("vjp", f)
     inputs = Inputs("vjp", {f"primal {at}": primal for at, primal in enumerate(primals)})
     graph = Graph("vjp", f, inputs, has_aux, kinds="fiub")
+    graph.keep()
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = conformed(

@@ -11,7 +11,9 @@ import numpy as np
 from tensorad._autodiff.arguments import Inputs
 from tensorad._autodiff.forward import Rule
 from tensorad._autodiff.graph import Graph
+from tensorad._autodiff.rerun import is_same
 from tensorad._core.level import Level
+from tensorad._core.mode import no_grad
 from tensorad._core.node import Node
 from tensorad._core.op import Op
 from tensorad._core.protocols import whole_batch
@@ -51,7 +53,7 @@ class Seeds(Level):
             raise self.refuse(f"is not linear, since it uses {op.name}")
 
     def escaped(self, how: str) -> None:
-        if self.running:
+        if self.running and how != "formatting":
             raise self.refuse(f"uses {how}")
 
 
@@ -65,10 +67,6 @@ def probe(like: Node) -> Tensor:
     """Return fixed values with no pattern, which no rule maps to zero by accident."""
     values = np.cos(np.arange(prod(like.shape))) * (like.dtype.kind in "fc")
     return constant(values.astype(like.dtype).reshape(like.shape), like.backend)
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    return not (abs(tensor._backend.to_host(whole_batch(tensor)._array)) > 0).any()
 
 
 class Transpose:
@@ -90,15 +88,19 @@ class Transpose:
                 for at, tensor in zip(floating, varied):
                     seeds[at] = level.mark(tensor, True)
                 parts = {at: part for at, part in enumerate(rule(seeds)) if part is not None}
-                for part in parts.values():
-                    if not seeds_among([part]) and not _is_zero(part):
-                        raise level.refuse("gives a value that does not come from its seeds")
             given.extend(parts)
             return list(parts.values())
 
         inputs = Inputs(name, {"seed": [seeds[at] for at in floating]}, kinds="fc")
         self._graph, self._given = Graph(name, linear, inputs, kinds="fc"), given
         self.results = self._graph.outputs
+        # What is added to the seeds, or computed from them with no derivative, shows only by value.
+        factor = -16 if any(like.dtype.itemsize == 2 for like in models) else -1024
+        with no_grad():
+            larger = [x * factor if x.dtype.kind in "fc" else x for x in map(probe, models)]
+            scaled = [part for part in rule(larger) if part is not None]
+            if not all(is_same(old * factor, new) for old, new in zip(self.results, scaled)):
+                raise Seeds(name, remedy).refuse("is not linear")
 
     def __call__(self, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Apply the transpose to one seed for each of the rule's results."""

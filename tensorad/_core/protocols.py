@@ -49,7 +49,7 @@ def decide(tensor: Tensor, kind: type) -> Any:
 def for_text(tensor: Tensor) -> np.ndarray:
     """Return the value as a NumPy array, to be formatted."""
     tensor._escape("formatting")
-    if tensor._kind == WEAK:  # its text may serve as a key, so the value must be guarded
+    if tensor._kind == WEAK and not tensor._has_tangent():  # its text may serve as a key
         decide(tensor, float)
     for reader in current_mode().readers:
         reader.formatted(tensor)

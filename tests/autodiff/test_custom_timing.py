@@ -73,6 +73,7 @@ NOT_LINEAR = {
     "normalise": lambda g: g / (ta.linalg.norm(g) + 1e-12),
     "sign": ta.sign,
     "mask": lambda g: ta.where(g > 0, g / 5, 0),
+    "clip by a detached norm": lambda g: g * ta.minimum(1, 1 / ta.linalg.norm(g.detach())),
     "primitive": ta.primitive(lambda g: g / 5),
 }
 
@@ -89,7 +90,7 @@ def test_a_bwd_with_no_transpose_serves_jacobians_and_refuses_forward_mode(bwd):
 def test_a_jvp_rule_that_forgets_its_tangent():
     f = ta.custom_jvp(ta.sin)
     f.defjvp(lambda p, t: (f(*p), ta.cos(*p)))
-    with pytest.raises(TypeError, match="does not come from its seeds"):
+    with pytest.raises(TypeError, match="is not linear"):
         ta.grad(f)(1.0)
 
 
@@ -166,3 +167,52 @@ def test_taylor_mode_does_not_expand_the_value_that_a_rule_computes():
     f.defjvp(lambda p, t: (f(*p), f(*p) * t[0]))
     np.testing.assert_allclose([d.item() for d in ta.derivatives(f, 0.0, 10)], 1)
     assert len(calls) <= 2 * 10 + 1
+
+
+@pytest.mark.parametrize("mode", [ta.grad, MODES["forward"]])
+def test_an_affine_rule_has_no_transpose(mode):
+    by_bwd, by_rule = passing(lambda g: g + 0.1), ta.custom_jvp(lambda x: x)
+    by_rule.defjvp(lambda p, t: (p[0], t[0] + 1))
+    with pytest.raises(TypeError, match="is not linear"):
+        mode(by_rule if mode is ta.grad else lambda x: by_bwd(x * X)[0])(1.0)
+
+
+def test_a_rule_may_print_its_seeds(capsys):
+    f = ta.custom_jvp(ta.sin)
+    f.defjvp(lambda p, t: print(t[0]) or (f(*p), t[0] * ta.cos(*p)))
+    assert ta.grad(f)(0.0).item() == 1 and capsys.readouterr().out
+
+
+def test_a_jvp_rule_that_captures_a_differentiated_tensor():
+    def slope(w):
+        f = ta.custom_jvp(lambda x: x)
+        f.defjvp(lambda p, t: (p[0], t[0] * w * p[0]))
+        return ta.grad(f)(2.0)
+
+    with pytest.raises(TypeError, match="captures a tensor"):
+        ta.grad(slope)(3.0)
+
+
+def test_numpy_data_in_a_closure_has_no_second_derivative_but_an_integer_does_no_harm():
+    f, count = ta.custom_vjp(ta.sin), ta.tensor(1)
+
+    def fwd(x):
+        slope = np.cos(x.numpy())
+        return f(x), lambda g: g * slope
+
+    f.defvjp(fwd, lambda pull, g: (pull(g),))
+    with pytest.raises(TypeError, match="no higher derivative"):
+        ta.grad(ta.grad(f))(1.0)
+    f.defvjp(lambda x: (f(x), (ta.cos(x), count.item())), lambda kept, g: (g * kept[0] * kept[1],))
+    np.testing.assert_allclose(ta.grad(ta.grad(f))(1.0).item(), -np.sin(1))
+
+
+def test_a_changed_closure_is_noticed_where_the_values_agree():
+    def f(x):
+        total = 0
+        for k in (1.0, 2.0):
+            total = total + ta.forward(lambda y: k * y * y)(x)  # noqa: B023
+        return total
+
+    with pytest.raises(RuntimeError, match="other values than before"):
+        ta.grad(ta.grad(f))(0.0)

@@ -282,3 +282,22 @@ def test_deepcopy_and_stop_gradient_of_containers(name):
         return deepcopy(tree)["a"][0] + ta.stop_gradient(tree)["a"][0] * x
 
     assert MODES[name](f)(3.0).item() == 15
+
+
+def test_a_pullback_outlives_the_transform_that_it_was_made_in():
+    def loss(x):
+        y, pullback = ta.vjp(lambda x: ta.sin(x) + x, x)
+        return y, pullback
+
+    _, pullback = ta.grad(loss, has_aux=True)(0.5)
+    np.testing.assert_allclose(pullback(1.0)[0].item(), np.cos(0.5) + 1)
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_a_pullback_made_under_no_grad_is_differentiable_in_its_cotangent_alone(name):
+    def f(a):
+        with ta.no_grad():
+            _, pullback = ta.vjp(lambda x: x * x * a, 1.0)
+        return pullback(a)[0]
+
+    assert MODES[name](f)(3.0).item() == 6

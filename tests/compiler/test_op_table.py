@@ -23,8 +23,11 @@ def check_replay(record, backend):
     def gradient(args):
         return ta.grad(lambda xs: ta.sin(ours(*xs)).sum())(args)
 
+    def value(args):  # a view of an argument that is itself a view cannot come from a replay
+        return ours(*args).copy() if any(x._view for x in args) else ours(*args)
+
     def everything(samples, smooth):
-        return [ours(*args) for args in samples], [gradient(args) for args in smooth]
+        return list(map(value, samples)), [gradient(args) for args in smooth]
 
     def tensors(change):
         return [[as_tensors(change(args)) for args in group] for group in (samples, smooth)]
@@ -40,8 +43,8 @@ def check_replay(record, backend):
         compiled(*tensors(shuffled))  # other values, so that a frozen one would show
         while not compiled.stats.replays:
             values, gradients = compiled(*tensors(tuple))
-        for args, value in zip(samples, values, strict=True):
-            assert_matches(value, record.expected(*args), f"{record.name} of {args}")
+        for args, result in zip(samples, values, strict=True):
+            assert_matches(result, record.expected(*args), f"{record.name} of {args}")
         for args, parts in zip(smooth, gradients, strict=True):
             for part, eager in zip(parts, gradient(as_tensors(args)), strict=True):
                 assert_matches(part, eager.numpy(), f"gradient of {record.name}")
