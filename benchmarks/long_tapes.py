@@ -162,22 +162,6 @@ def meets_targets(row):
     )
 
 
-def short_loop_seconds():
-    """Return the time of a whole compiled call, for the gradient of Rosenbrock at n = 100."""
-    case = Case(rosenbrock, 100, None, True)
-    f, x = case.at(case.turns)
-    compiled, _ = first_call(f, x)
-    case.check(compiled(x), x, case.turns)
-    return replay_seconds(compiled, x)
-
-
-ROW = """{name}: {ops:,} ops
-    eager {eager_seconds:.2f} s, replay {replay_seconds:.2e} s
-    first call {compile_seconds:.2f} s of {allowed_seconds:.2f} s, {time_ratio:.1f} times a tenth
-    memory {megabytes:.0f} MB, {memory_ratio:.1f} times a tenth
-    {kernels} kernels, and {kernels_of_a_tenth} for a tenth"""
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
@@ -185,14 +169,12 @@ def main():
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    short_loop = short_loop_seconds()
     report = {name: compare(case, args.rounds) for name, case in CASES.items()}
     if args.json:
-        print(json.dumps({"loops": report, "rosenbrock_100_seconds": short_loop}, indent=2))
+        print(json.dumps(report, indent=2))
     else:
         for name, row in report.items():
             print(ROW.format(name=name, **row))
-        print(f"gradient of Rosenbrock at n = 100: {short_loop * 1e6:.1f} microseconds a call")
     return int(not all(map(meets_targets, report.values())))
 
 

@@ -23,11 +23,13 @@ def check_replay(record, backend):
     def gradient(args):
         return ta.grad(lambda xs: ta.sin(ours(*xs)).sum())(args)
 
-    def value(args):  # a view of an argument that is itself a view cannot come from a replay
-        return ours(*args).copy() if any(x._view for x in args) else ours(*args)
+    # A view of an argument that is itself a view cannot come from a replay, so those are copied.
+    has_views = [any(x._view for x in as_tensors(args)) for args in samples]
 
     def everything(samples, smooth):
-        return list(map(value, samples)), [gradient(args) for args in smooth]
+        values = [ours(*args) for args in samples]
+        values = [value.copy() if flag else value for value, flag in zip(values, has_views)]
+        return values, [gradient(args) for args in smooth]
 
     def tensors(change):
         return [[as_tensors(change(args)) for args in group] for group in (samples, smooth)]
