@@ -162,6 +162,13 @@ def meets_targets(row):
     )
 
 
+ROW = """{name}: {ops:,} ops
+    eager {eager_seconds:.2f} s, replay {replay_seconds:.2e} s
+    first call {compile_seconds:.2f} s of {allowed_seconds:.2f} s, {time_ratio:.1f} times a tenth
+    memory {megabytes:.0f} MB, {memory_ratio:.1f} times a tenth
+    {kernels} kernels, and {kernels_of_a_tenth} for a tenth"""
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
