@@ -35,7 +35,7 @@ class _Writer(Reader):
         self._inner: set[Block] = set()
 
     def _mark(self, tensor: Tensor, slot: int) -> int:
-        tensor._marks = {**(tensor._marks or {}), self: slot}
+        tensor._mark(self, slot)
         return slot
 
     def _slot(self, tensor: Tensor) -> int:
@@ -125,8 +125,8 @@ class _Writer(Reader):
     def close(self, results: list[Any]) -> None:
         """Take the marks off what outlives the call. Any that are missed then hold nothing."""
         for tensor in [alive() for alive in self._met] + results:
-            if isinstance(tensor, Tensor) and tensor._marks is not None:
-                tensor._marks = {k: m for k, m in tensor._marks.items() if k is not self} or None
+            if isinstance(tensor, Tensor):
+                tensor._unmark(self)
         vars(self).clear()
 
 

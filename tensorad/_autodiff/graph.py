@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from tensorad._core.node import (
     Marker,
     Node,
     ancestors,
+    nbytes,
     next_serial,
 )
 from tensorad._core.op import OPS
@@ -184,12 +184,12 @@ class Graph:
     def width(self) -> int:
         """Return the most bytes of tangents, or of cotangents, that one sweep holds at once."""
         last_use = self._last_uses()
-        held = most = sum(map(_nbytes, self.inputs))
+        held = most = sum(map(nbytes, self.inputs))
         for node in self._nodes:
-            held += _nbytes(node)
+            held += nbytes(node)
             most = max(most, held)
             done = {s for s in node.inputs if s in self._ours and last_use[s] is node}
-            held -= sum(map(_nbytes, done))
+            held -= sum(map(nbytes, done))
         return most
 
 
@@ -203,10 +203,6 @@ def _make_argument(tensor: Tensor) -> Node:
     node.origin = node.serial if tensor._node is None else tensor._node.origin
     tensor._node = node
     return node
-
-
-def _nbytes(node: Node) -> int:
-    return prod(node.shape) * node.dtype.itemsize
 
 
 def _as_result(value: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from tensorad._autodiff.graph import Graph, Seeds, spec_of
 from tensorad._backend.protocol import Backend
 from tensorad._core.handle import ARRAY
 from tensorad._core.mode import current_mode
-from tensorad._core.node import Node
+from tensorad._core.node import Node, nbytes
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._core.tree import unflatten
 from tensorad._ops.creation import constant, zeros
@@ -33,12 +33,12 @@ def examples_around() -> int:
     return max(prod([level.size for level in current_mode().batches]), 1)
 
 
-def refuse_if_too_large(name: str, what: str, nbytes: int, backend: Backend, remedy: str) -> None:
-    """Raise MemoryError if `nbytes` for each example could never fit on the device."""
-    nbytes *= examples_around()
-    if nbytes > SWEEP_BYTES and nbytes > (capacity := backend.capacity()):
+def refuse_if_too_large(name: str, what: str, needed: int, backend: Backend, remedy: str) -> None:
+    """Raise MemoryError if the bytes `needed` for each example could never fit on the device."""
+    needed *= examples_around()
+    if needed > SWEEP_BYTES and needed > (capacity := backend.capacity()):
         raise MemoryError(
-            f"{name}: {what} would take {nbytes / 1e9:,.1f} GB, but {backend.name} has "
+            f"{name}: {what} would take {needed / 1e9:,.1f} GB, but {backend.name} has "
             f"{capacity / 1e9:,.1f} GB. {remedy}"
         )
 
@@ -120,7 +120,7 @@ def _jacobian(
             refuse_if_too_large(
                 name,
                 f"the dense result, {rows:,} by {columns:,},",
-                rows * sum(prod(n.shape) * n.dtype.itemsize for n in graph.inputs),
+                rows * sum(map(nbytes, graph.inputs)),
                 node.backend,
                 "Use ta.sparse_jacobian or ta.sparse_hessian, or products with it: ta.jvp, ta.vjp "
                 "or ta.hvp.",

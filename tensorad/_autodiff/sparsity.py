@@ -37,7 +37,7 @@ class _Flow(Reader):
         return (getattr(operand, "_marks", None) or {}).get(self)
 
     def mark(self, tensor: Tensor, sets: Sets | None) -> Tensor:
-        tensor._marks = {**(tensor._marks or {}), self: sets}
+        tensor._mark(self, sets)
         return tensor
 
     def read(

@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.interrupts import write_all
-from tensorad._compiler.placement import Destination, nbytes
+from tensorad._compiler.placement import Destination
 from tensorad._compiler.tape import CONSTANT, INPUT, GuardFailed, Tape
-from tensorad._core.node import PICK, Node
+from tensorad._core.node import PICK, Node, nbytes
 from tensorad._ops.views import view
 
 

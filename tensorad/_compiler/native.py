@@ -18,10 +18,11 @@ from tensorad._backend.sources import kernel_source
 from tensorad._compiler import toolchain
 from tensorad._compiler.errors import ToolchainError
 from tensorad._compiler.listing import Listing
-from tensorad._compiler.placement import Program, nbytes
+from tensorad._compiler.placement import Program
 from tensorad._compiler.replay import Arenas, Executor, Stage
 from tensorad._compiler.schedule import Step
 from tensorad._compiler.tape import CONSTANT
+from tensorad._core.node import nbytes
 
 __all__ = ["Listing", "NativeExecutor"]
 

@@ -11,14 +11,13 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.fusion import base_of
 from tensorad._compiler.schedule import Schedule, Step, copy_step, last_reads
 from tensorad._compiler.tape import CONSTANT, Tape
-from tensorad._core.node import Node
+from tensorad._core.node import Node, nbytes
 from tensorad._ops.pointwise import Elementwise, copy
 
 ARENA = -1
@@ -52,11 +51,6 @@ class Program:
     constant_bytes: int
     arrays: int
     """How many arrays the caller passes."""
-
-
-def nbytes(node: Node) -> int:
-    """Return the size of a node's value."""
-    return prod(node.shape) * node.dtype.itemsize
 
 
 def _padded(node: Node) -> int:

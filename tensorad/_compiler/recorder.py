@@ -92,15 +92,14 @@ class Recorder(Reader):
         return self._mark(tensor, node)
 
     def _mark(self, tensor: Tensor, node: Node) -> Node:
-        tensor._marks = {self: node} if tensor._marks is None else {**tensor._marks, self: node}
+        tensor._mark(self, node)
         return node
 
     def unmark(self, tensors: Iterable[Tensor]) -> None:
         """Take our marks off tensors that outlive the call, so that they do not pin the tape."""
         for tensor in tensors:
             tensor._drop_views()
-            if tensor._marks is not None:
-                tensor._marks = {r: m for r, m in tensor._marks.items() if r is not self} or None
+            tensor._unmark(self)
 
     def _mark_on(self, found: Found) -> Node | None:
         """Return the tensor's mark. It has none after a write by another thread."""

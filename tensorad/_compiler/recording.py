@@ -80,11 +80,6 @@ class Recording:
         self._tensors = [disguised(stand_in(value, self.home), value) for value in arguments.inputs]
         self.recorder = WaryRecorder([*self._tensors, *self.environment.tensors.values()])
 
-    def run(self, accept: Callable[[Recording], None]) -> None:
-        """Make the call and then `accept` it. If that raises, a recorded call is undone."""
-        if not self.attempt(accept):
-            self.repeat(accept)
-
     def attempt(self, accept: Callable[[Recording], None]) -> bool:
         """Record the call and `accept` it, or else leave all as it was and return False."""
         try:

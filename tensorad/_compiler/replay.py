@@ -15,11 +15,11 @@ from tensorad._backend.layout import Layout, contiguous
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.interrupts import held_interrupt, write_all
 from tensorad._compiler.notation import type_text
-from tensorad._compiler.placement import ARENA, CONSTANTS, Program, nbytes
+from tensorad._compiler.placement import ARENA, CONSTANTS, Program
 from tensorad._compiler.profiling import measure, running, thread, written_bytes
 from tensorad._compiler.schedule import Step, operand
 from tensorad._compiler.tape import CONSTANT
-from tensorad._core.node import Node
+from tensorad._core.node import Node, nbytes
 from tensorad._ops.pointwise import copy
 
 Arenas = dict[Backend, Array]

@@ -9,9 +9,9 @@ from typing import Any
 
 from tensorad._backend.layout import Layout
 from tensorad._compiler.notation import constant_text, type_text, view_text
-from tensorad._compiler.placement import ARENA, Program, nbytes
+from tensorad._compiler.placement import ARENA, Program
 from tensorad._compiler.tape import CONSTANT, INPUT, Tape, expect
-from tensorad._core.node import PICK, Node
+from tensorad._core.node import PICK, Node, nbytes
 from tensorad._ops.gather import survives
 
 Ending = tuple[str, Sequence[Node]]

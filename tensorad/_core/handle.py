@@ -110,6 +110,15 @@ class Handle:
     def _is_leaf(self) -> bool:
         return self._node is not None and self._node.op is LEAF
 
+    def _mark(self, key: Any, mark: Any) -> None:
+        """Give the value the mark of a reader or a level."""
+        self._marks = {key: mark} if self._marks is None else {**self._marks, key: mark}
+
+    def _unmark(self, key: Any) -> None:
+        """Forget a reader that has finished."""
+        if self._marks is not None:
+            self._marks = {k: mark for k, mark in self._marks.items() if k is not key} or None
+
     def _batch(self) -> Level | None:
         """Return the level for whose batch this value stands in. Its own elements mean nothing."""
         for key in self._marks or ():

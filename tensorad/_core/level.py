@@ -72,7 +72,7 @@ class Level:
 
     def mark(self, tensor: Tensor, mark: Any) -> Tensor:
         """Put a mark on a tensor, and return the tensor."""
-        tensor._marks = {self: mark} if tensor._marks is None else {**tensor._marks, self: mark}
+        tensor._mark(self, mark)
         return tensor
 
     def unmark(self, tensor: Tensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import count
+from math import prod
 from typing import Any
 
 from tensorad._backend.dtypes import DType
@@ -105,6 +106,11 @@ class Node:
         self.op = marker
         self.inputs = ()
         self.saved = self.marks = None
+
+
+def nbytes(node: Node) -> int:
+    """Return the size of a node's value."""
+    return prod(node.shape) * node.dtype.itemsize
 
 
 def ancestors(roots: Iterable[Node], since: int = 0) -> list[Node]:
