@@ -7,6 +7,7 @@
 // - No pointer is __restrict__: an output may be the same buffer as the matching input.
 
 typedef long long i64;
+typedef unsigned long long u64;
 
 constexpr int WARP = 32;
 constexpr int MAX_WARPS = 32;  // in a block
@@ -17,6 +18,27 @@ __device__ inline i64 grid_x() { return (i64)blockIdx.x * blockDim.x + threadIdx
 __device__ inline i64 grid_y() { return (i64)blockIdx.y * blockDim.y + threadIdx.y; }
 __device__ inline i64 grid_width() { return (i64)gridDim.x * blockDim.x; }
 __device__ inline i64 grid_height() { return (i64)gridDim.y * blockDim.y; }
+
+// N adjacent elements, moved by one access. A kernel that takes `int width` from `pack_width` is
+// a template on N, and calls it with PACK or with 1.
+[[maybe_unused]] constexpr int PACK = 16 / sizeof(real);
+
+template <int N>
+struct alignas(N * sizeof(real)) Pack {
+    real at[N];
+};
+
+template <int N>
+__device__ inline Pack<N> load(const real* from) { return *(const Pack<N>*)from; }
+
+template <int N>
+__device__ inline void store(real* to, const Pack<N>& values) { *(Pack<N>*)to = values; }
+
+// A list that is passed by value, so that a launch on many arrays needs no copy to the device.
+template <typename T>
+struct Table {
+    T at[48];  // TABLE in cuda_launch.py
+};
 
 // The product in which zero times anything is zero.
 __device__ inline real scale(real x, real y) {

@@ -23,41 +23,52 @@ WARP = 32
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+TABLE = 48
+"""The entries of a `Table` in prelude.cuh. Ten tables fit the 4 kB that any CUDA passes."""
 
 REALS: dict[DType, str] = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 """The dtypes that a hand-written kernel is built for, and what `real` stands for in each."""
 
 _C_TYPES: dict[str, DType] = {
     "int": np.dtype(np.int32),
+    "bool": np.dtype(np.bool_),
     "i64": np.dtype(np.int64),
+    "u64": np.dtype(np.uint64),
     **{name: dtype for dtype, name in REALS.items()},
 }
 
 
 class Parameter(NamedTuple):
-    """One parameter of a kernel: a scalar of `dtype`, or a pointer to such elements."""
+    """One parameter of a kernel: a scalar of `dtype`, or a pointer to such elements.
+
+    A pointer whose name begins with `maybe_` takes None for null. A table takes a list of either.
+    """
 
     name: str
     dtype: DType
     is_pointer: bool
+    is_table: bool = False
 
 
-def _parameters(source: str, name: str, real: DType) -> tuple[Parameter, ...]:
+def _declaration(source: str, name: str, real: DType) -> tuple[tuple[Parameter, ...], int]:
+    """Return a kernel's parameters, and the most threads that it allows in a block."""
     code = re.sub(r"//.*", "", source)
-    declaration = re.search(rf'extern "C" __global__ void {name}\(([^)]*)\)', code)
+    bounds = r"(?:__launch_bounds__\((\d+)\)\s+)?"
+    declaration = re.search(rf'extern "C" __global__ void {bounds}{name}\(([^)]*)\)', code)
     if declaration is None:
         raise ValueError(f'{name}: the source has no `extern "C" __global__ void {name}(...)`.')
     types = {**_C_TYPES, "real": real}
     parameters = []
-    for text in map(str.strip, declaration[1].split(",")):
-        match = re.fullmatch(r"(?:const )?(\w+)(\*?) (\w+)", text)
-        if match is None or match[1] not in types:
+    for text in map(str.strip, declaration[2].split(",")):
+        match = re.fullmatch(r"(Table<)?(?:const )?(\w+)(\*?)(?(1)>) (\w+)", text)
+        if match is None or match[2] not in types:
             raise ValueError(
-                f"{name}: cannot pass the parameter `{text}`. Write `type name` or "
-                f"`[const] type* name`, with a type among {', '.join(types)}."
+                f"{name}: cannot pass the parameter `{text}`. Write `type name`, "
+                f"`[const] type* name` or a `Table<>` of either, with a type among "
+                f"{', '.join(types)}."
             )
-        parameters.append(Parameter(match[3], types[match[1]], bool(match[2])))
-    return tuple(parameters)
+        parameters.append(Parameter(match[4], types[match[2]], bool(match[3]), bool(match[1])))
+    return tuple(parameters), int(declaration[1] or MAX_THREADS)
 
 
 class Kernel:
@@ -66,7 +77,7 @@ class Kernel:
     def __init__(self, source: str, name: str, real: DType) -> None:
         self.name = name
         self.source = f"typedef {REALS[real]} real;\n{source}"
-        self.parameters = _parameters(source, name, real)
+        self.parameters, self.most_threads = _declaration(source, name, real)
         self._compiled: WeakKeyDictionary[Backend, Any] = WeakKeyDictionary()
 
     def launch(self, backend: Backend, grid: Dimensions, block: Dimensions, *values: Any) -> None:
@@ -77,24 +88,43 @@ class Kernel:
             )
         arguments = tuple(
             [
-                self._array(backend, parameter, value)
-                if parameter.is_pointer
-                else self._scalar(parameter, value)
+                (self._table if parameter.is_table else self._argument)(backend, parameter, value)
                 for parameter, value in zip(self.parameters, values)
             ]
         )
         if 0 in grid:  # CuPy would raise the zero to one and run the kernel on null pointers
             return
-        if not (_fits(grid, MAX_GRID) and _fits(block, MAX_BLOCK) and prod(block) <= MAX_THREADS):
+        if not (
+            _fits(grid, MAX_GRID) and _fits(block, MAX_BLOCK) and prod(block) <= self.most_threads
+        ):
             raise ValueError(
                 f"{self.name}: got grid {grid} and block {block}, but CUDA allows a grid up to "
-                f"{MAX_GRID} and a block up to {MAX_BLOCK} with at most {MAX_THREADS} threads."
+                f"{MAX_GRID} and a block up to {MAX_BLOCK} with at most {self.most_threads} "
+                "threads."
             )
         compiled = self._compiled.get(backend)
         if compiled is None:
             compiled = self._compiled[backend] = backend.xp.RawKernel(self.source, self.name)
         with backend.activate():
             compiled(grid, block, arguments)
+
+    def _argument(self, backend: Backend, parameter: Parameter, value: Any) -> Any:
+        if not parameter.is_pointer:
+            return self._scalar(parameter, value)
+        if value is None and parameter.name.startswith("maybe_"):
+            return None
+        return self._array(backend, parameter, value)
+
+    def _table(self, backend: Backend, parameter: Parameter, values: Any) -> np.ndarray:
+        """Return the struct as an array of one element, which CuPy passes by value."""
+        if not isinstance(values, list | tuple) or len(values) > TABLE:
+            raise TypeError(f"{self.name}: `{parameter.name}` must be a list of at most {TABLE}.")
+        entries = [self._argument(backend, parameter, value) for value in values]
+        if parameter.is_pointer:
+            entries = [0 if entry is None else entry.data.ptr for entry in entries]
+        table = np.zeros(1, [("at", np.uint64 if parameter.is_pointer else parameter.dtype, TABLE)])
+        table["at"][0, : len(entries)] = entries
+        return table
 
     def _array(self, backend: Backend, parameter: Parameter, value: Any) -> Any:
         if not isinstance(value, backend.xp.ndarray):

@@ -51,6 +51,9 @@ class Op:
     overwrites = False
     """Whether `evaluate` writes into operand 0 and returns it. Call such ops by `overwrite`."""
 
+    shares: tuple[int, ...] = ()
+    """For each of the first results, an operand whose buffer `compute` may be given as its own."""
+
     is_guard = False
     """Whether the op can raise because of its operands' values. A plan never drops it."""
 

@@ -23,7 +23,6 @@ class Parameter(Tensor):
     tensor([0., 0.], requires_grad=True)
     """
 
-    __module__ = "tensorad.nn"
     __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
@@ -53,8 +52,6 @@ class Module:
     >>> [name for name, _ in Scale().named_parameters()]
     ['factor']
     """
-
-    __module__ = "tensorad.nn"
 
     training = True
     _buffers: tuple[tuple[str, bool], ...] = ()  # each buffer's name, and whether it is saved

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorad._core.tensor import Tensor
-from tensorad._ops import fused
 from tensorad._ops.creation import zeros, zeros_like
 from tensorad._ops.elementwise import select
+from tensorad._ops.fused.updates import adam
 from tensorad._ops.pointwise import cast
-from tensorad.nn._functions import refuse_unsupported
+from tensorad.nn._arguments import refuse_unsupported
 from tensorad.optim._optimizer import Optimizer, State
 
 
@@ -151,7 +151,7 @@ class Adam(Optimizer):
         self, param: Any, grad: Any, state: dict[str, Any], rate: Any, group: Mapping[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         step = state["step"] + 1
-        value, mean, square = fused.adam(
+        value, mean, square = adam(
             *(param, grad, state["exp_avg"], state["exp_avg_sq"], step, rate),
             beta1=float(group["betas"][0]),
             beta2=float(group["betas"][1]),

@@ -8,7 +8,7 @@ import pytest
 
 import tensorad as ta
 from tensorad import grad
-from tensorad.nn._functions import activated_linear
+from tensorad.nn._functions.linear import activated_linear
 from tests.autodiff.modes import MODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -17,6 +17,7 @@
 
 #define __global__
 #define __device__
+#define __launch_bounds__(...)
 // The library's thread-local block then holds shared memory and nothing else, templates included.
 #define __shared__ static thread_local
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
@@ -26,6 +27,15 @@ struct dim3 {
     unsigned x, y, z;
 };
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// What CUDA has built in, and math.h lacks.
+inline float rsqrt(float x) { return 1 / sqrt(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+template <typename T> T min(T a, T b) { return b < a ? b : a; }
+template <typename T> T max(T a, T b) { return a < b ? b : a; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
 
 namespace emulator {
 namespace {

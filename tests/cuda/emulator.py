@@ -13,7 +13,7 @@ from pathlib import Path
 
 _FLAGS = (
     "-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic",
-    "-U_FORTIFY_SOURCE",  # its longjmp refuses to change stacks
+    "-fno-strict-aliasing", "-U_FORTIFY_SOURCE",  # its longjmp refuses to change stacks
     "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error",
 )  # fmt: skip
 _SLOTS, _SLOT_BYTES = 64, 16
@@ -32,7 +32,7 @@ def compiler():
 
 
 def kernel_names(source):
-    return re.findall(r'extern "C" __global__ void (\w+)', source)
+    return re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)', source)
 
 
 @cache

@@ -16,7 +16,8 @@ import numpy as np
 
 from tensorad._backend import cuda, cuda_launch
 from tests.cuda import standin
-from tests.cuda.cases import CASES, check
+from tests.cuda.case import check
+from tests.cuda.cases import CASES
 
 PAGE = mmap.PAGESIZE
 _libc = ctypes.CDLL(None)

@@ -13,7 +13,7 @@ from tensorad._backend import cuda
 from tensorad._backend.cuda_arrays import CuPyBackend
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Backend
-from tensorad._ops import fused
+from tensorad._ops.fused import dense
 from tests.tools import installed_cupy
 
 FLOAT32 = np.dtype(np.float32)
@@ -134,7 +134,7 @@ def test_ops_compute_into_an_arena(cuda_backend):
     arena = cuda_backend.from_host(np.full(256, 7, np.uint8))
     out = arena[64:160].view(FLOAT32).reshape((4, 6))
     x, bias = map(cuda_backend.from_host, (VALUES.reshape(4, 6), np.full(6, -9, FLOAT32)))
-    fused.bias_activation.compute(cuda_backend, out, x, bias, activation="relu")
+    dense.bias_activation.compute(cuda_backend, out, x, bias, activation="relu")
     expected = b"\7" * 64 + np.maximum(VALUES - 9, 0).tobytes() + b"\7" * 96
     assert cuda_backend.to_host(arena).tobytes() == expected
 

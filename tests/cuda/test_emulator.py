@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from tensorad._backend import cuda, cuda_launch
-from tensorad._ops import fused_cuda
+from tensorad._ops.fused import grids
 from tests.cuda import emulator
-from tests.cuda.cases import CASES, check
+from tests.cuda.case import check
+from tests.cuda.cases import BY_FILE, CASES
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated_cuda")]
 
@@ -56,10 +57,9 @@ def test_a_planted_overrun_kills_the_process(old, new, signals):
 def test_removing_any_barrier_fails_a_case(emulated_cuda, monkeypatch, file, span):
     sources = {**SOURCES, file: SOURCES[file][: span[0]] + SOURCES[file][span[1] :]}
     monkeypatch.setattr(cuda_launch, "kernel_source", lambda folder, name: sources[name])
-    monkeypatch.setattr(fused_cuda, "hand_written", cache(cuda_launch.hand_written.__wrapped__))
-    stem = "" if file.endswith(".cuh") else file.removesuffix(".cu")
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        for make in [make for name, make in CASES.items() if name.startswith(stem)]:
+    monkeypatch.setattr(grids, "hand_written", cache(cuda_launch.hand_written.__wrapped__))
+    with pytest.raises(AssertionError, match=r"Not equal to tolerance|Arrays are not equal"):
+        for make in BY_FILE.get(file, CASES).values():
             for emulated_cuda.descending in (False, True):
                 check(cuda.backend(0), make(np.float32))
 

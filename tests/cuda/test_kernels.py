@@ -4,20 +4,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import tensorad as ta
 from tensorad._backend import cuda
-from tensorad._backend.cpu import CPU
-from tensorad._ops import fused, fused_cuda
-from tests.cuda.cases import (
-    ADAM,
-    CASES,
-    adam_case,
-    assert_close,
-    bias_activation_adjoint_case,
-    check,
-    cross_entropy_case,
-    run,
-)
+from tensorad._ops.fused import cross_entropy, dense, grids, updates
+from tests.cuda.case import agrees_with_the_composite, assert_close, check, run
+from tests.cuda.cases import CASES
+from tests.cuda.cases.adam import ADAM, adam_case
+from tests.cuda.cases.bias_activation import bias_activation_adjoint_case
+from tests.cuda.cases.cross_entropy import cross_entropy_case
 
 inf, nan = np.inf, np.nan
 every_case = pytest.mark.parametrize("name", CASES)
@@ -37,7 +30,7 @@ def test_an_output_may_be_its_input(cuda_backend, name):
 
 @every_case
 def test_threads_loop_when_the_grid_is_capped(cuda_backend, name, monkeypatch):
-    monkeypatch.setattr(fused_cuda, "_BLOCKS", 2)
+    monkeypatch.setattr(grids, "BLOCKS", 2)
     check(cuda_backend, CASES[name](np.float64))
 
 
@@ -53,24 +46,10 @@ def test_results_do_not_depend_on_the_thread_order(emulated_cuda, name):
 
 @pytest.mark.parametrize("shape", [(2**40, 1), (1, 2**35), (2**20, 2**14), (2**27, 33)])
 def test_grids_stay_within_cudas_limits_for_any_size(shape):
-    plans = [fused_cuda._by_rows("", *shape), *[fused_cuda._by_columns(*shape, d) for d in (1, 8)]]
+    plans = [grids.by_rows("", *shape), *[grids.by_columns(*shape, d) for d in (1, 8)]]
     for grid, block in plans:
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
         assert np.prod(block) in (32, 64, 128, 256, 512, 1024)
-
-
-def agrees_with_the_composite(backend, op, *operands, **params):
-    """Check the kernel and the NumPy form against the definition. Return the kernel's results."""
-    results = run(backend, op, operands, params)
-    with ta.device("cpu"), np.errstate(all="ignore"):
-        defined = op.composite(*map(ta.tensor, operands), **params)
-        by_numpy = op.evaluate(CPU, *operands, **params)
-    if op.outputs == 1:
-        defined, by_numpy = [defined], [by_numpy]
-    for result, other, value in zip(results, by_numpy, defined, strict=True):
-        assert_close(result, value.numpy())
-        assert_close(other, value.numpy())
-    return results
 
 
 @both_dtypes
@@ -88,10 +67,10 @@ def test_cross_entropy_of_logits_that_are_not_finite(cuda_backend, dtype, column
         [-1e4, -1e4, -inf],
     ]
     labels, g = np.zeros(8, np.int64), np.ones(8, dtype)
-    (losses,) = agrees_with_the_composite(cuda_backend, fused.cross_entropy, logits, labels)
+    (losses,) = agrees_with_the_composite(cuda_backend, cross_entropy.cross_entropy, logits, labels)
     assert_close(losses, [np.log(2), inf, nan, nan, nan, nan, 0, np.log(2)])
 
-    adjoint = fused.cross_entropy_adjoint
+    adjoint = cross_entropy.cross_entropy_adjoint
     (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, g)
     assert_array_equal(d_logits[:2, :3], [[-0.5, 0, 0.5], [-1, 0.5, 0.5]])
     assert np.isnan(d_logits[2:6]).all()
@@ -107,7 +86,7 @@ def test_cross_entropy_of_logits_that_are_not_finite(cuda_backend, dtype, column
 )
 def test_activations_keep_nan(cuda_backend, dtype, activation, expected):
     x, bias = np.array([[nan, inf, -inf, -1, inf]], dtype), np.array([0, 0, 0, 1, -inf], dtype)
-    op = fused.bias_activation
+    op = dense.bias_activation
     (out,) = agrees_with_the_composite(cuda_backend, op, x, bias, activation=activation)
     assert_array_equal(out, [expected])
 
@@ -118,7 +97,7 @@ def test_activations_keep_nan(cuda_backend, dtype, activation, expected):
 )
 def test_zero_times_anything_is_zero_in_the_adjoint(cuda_backend, dtype, activation, expected):
     g, out = np.array([[inf, nan, 0, inf, 1]], dtype), np.array([[0, 0, nan, 1, nan]], dtype)
-    op = fused.bias_activation_adjoint
+    op = dense.bias_activation_adjoint
     d_x, d_bias = agrees_with_the_composite(cuda_backend, op, g, out, activation=activation)
     assert_array_equal(d_x, [expected])
     assert_array_equal(d_bias, expected)
@@ -128,7 +107,7 @@ def test_zero_times_anything_is_zero_in_the_adjoint(cuda_backend, dtype, activat
 def test_adam_without_decay_keeps_the_moments_of_an_infinite_parameter(cuda_backend, dtype):
     param, grad, zero = np.array([[inf, 1, 1, 1], [2, 2, 0, nan], [0, 0, 0, 0]], dtype)
     operands = param, grad, zero, zero, np.array(1.0), np.array(0.25)
-    new, mean, _ = agrees_with_the_composite(cuda_backend, fused.adam, *operands, **ADAM)
+    new, mean, _ = agrees_with_the_composite(cuda_backend, updates.adam, *operands, **ADAM)
     assert_close(new, [inf, 1 - 0.25 * 2 / (2 + 1e-8), 1, nan])
     assert_close(mean, [0.2, 0.2, 0, nan])
 
@@ -163,5 +142,5 @@ def test_an_operand_that_is_too_short_is_refused(cuda_backend, case, position):
 
 def test_float16_runs_the_composite(cuda_backend):
     logits, labels = np.zeros((3, 4), np.float16), np.array([0, 3, 1])
-    (losses,) = run(cuda_backend, fused.cross_entropy, (logits, labels), {})
+    (losses,) = run(cuda_backend, cross_entropy.cross_entropy, (logits, labels), {})
     assert_array_equal(losses, np.full(3, np.log(4), np.float16), strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorad._backend.cuda_launch import MAX_THREADS, REALS, hand_written
+from tensorad._backend.cuda_launch import REALS, hand_written
 from tests.cuda.emulator import kernel_names
 from tests.tools import installed_cupy, missing
 
@@ -21,7 +21,14 @@ KERNELS = [
 assert KERNELS
 
 REGISTERS_OF_A_BLOCK = 65536
-PTX_TYPES = {"int32": "u32", "int64": "u64", "float32": "f32", "float64": "f64"}
+PTX_TYPES = {
+    "bool": "u8",
+    "uint64": "u64",
+    "int32": "u32",
+    "int64": "u64",
+    "float32": "f32",
+    "float64": "f64",
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +73,15 @@ def test_kernel_compiles_cleanly_to_its_signature(build, file, name, dtype, arch
     assert "warning" not in log
     spilled, registers = resources(log, name)
     assert spilled == 0
-    assert registers * MAX_THREADS <= REGISTERS_OF_A_BLOCK  # else the largest block cannot launch
+    assert registers * kernel.most_threads <= REGISTERS_OF_A_BLOCK  # else it cannot launch
 
     declared = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)[1]
-    assert re.findall(r"\.param \.(\w+)", declared) == [
-        "u64" if parameter.is_pointer else PTX_TYPES[parameter.dtype.name]
+    assert re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", declared) == [
+        "b8"
+        if parameter.is_table
+        else "u64"
+        if parameter.is_pointer
+        else PTX_TYPES[parameter.dtype.name]
         for parameter in kernel.parameters
     ]
     assert not re.search(r"\b(atom|red)\.", ptx)  # the order of atomic sums varies

@@ -8,6 +8,7 @@ import pytest
 
 import tensorad as ta
 from tensorad import nn
+from tests.nn.peers import check_against_pytorch
 from tests.tools import installed_torch
 
 X = np.random.default_rng(0).normal(size=(5, 3))
@@ -160,3 +161,7 @@ def test_clones_keep_tied_weights_and_are_independent(clone):
     assert type(twin.first.weight) is nn.Parameter
     twin(X).sum().backward()
     assert twin.first.weight.grad is not None and model.first.weight.grad is None
+
+
+def test_linear_layers_are_pytorchs(device):
+    check_against_pytorch(lambda nn, F: network(nn), X)

@@ -7,10 +7,10 @@ import numpy as np
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._backend.cpu import CPU
-from tensorad._ops import fused
 from tensorad._ops.creation import transfer
+from tensorad._ops.fused import dense, updates
 from tensorad._ops.pointwise import scale
-from tensorad.nn._functions import activated_linear
+from tensorad.nn._functions.linear import activated_linear
 from tests.ops.record import (
     ANY_SHAPE,
     CUBE,
@@ -244,7 +244,7 @@ def _cross_entropy(logits):
 def _fused_adam(param, grad, mean, square):
     step, rate = ta.full((), 3.0), ta.full((), 0.1)
     options = {"beta1": 0.5, "beta2": 0.75, "eps": 0.01, "weight_decay": 0.25}
-    return ta.stack(fused.adam(param, grad, mean, square, step, rate, **options))
+    return ta.stack(updates.adam(param, grad, mean, square, step, rate, **options))
 
 
 def _adam(param, grad, mean, square):
@@ -266,7 +266,7 @@ TRAINING = [
            lambda x, w, b: np.maximum(x @ w.T + b, 0), AFFINE, FLOATS),
     Record("linear and tanh", lambda *a: activated_linear(*a, "tanh"),
            lambda x, w, b: np.tanh(x @ w.T + b), AFFINE, FLOATS),
-    Record("bias_activation", lambda x, b: fused.bias_activation(x, b, activation="tanh"),
+    Record("bias_activation", lambda x, b: dense.bias_activation(x, b, activation="tanh"),
            lambda x, b: np.tanh(x + b), [[(3, 4), (4,)], [(0, 2), (2,)]], FLOATS),
     Record("cross_entropy", lambda x: F.cross_entropy(x, LABELS, reduction="none"),
            _cross_entropy, [[(3, 4)], [(3, 9)], [(3, 3)]], FLOATS),

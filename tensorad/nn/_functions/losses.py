@@ -1,95 +1,26 @@
-"""What the layers and losses compute."""
+"""Losses as functions."""
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
-from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import INDEX
 from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.tensor import Tensor
-from tensorad._ops import elementwise, fused
 from tensorad._ops.creation import as_tensor
+from tensorad._ops.fused.cross_entropy import cross_entropy as cross_entropy_op
 from tensorad._ops.gather import checked_index
-from tensorad._ops.matmul import times_matrix
 from tensorad._ops.pointwise import cast
 from tensorad._ops.reduction import mean_op
 from tensorad._ops.views import permuted, reshaped
+from tensorad.nn._arguments import refuse_unsupported
+
+__all__ = ["cross_entropy"]
+
 
 _BAD_LABEL = (
     "cross_entropy: label {index} is out of range for {size} classes, which are 0 to {last}."
 )
-
-
-def refuse_unsupported(name: str, **arguments: tuple[Any, Any]) -> None:
-    """Raise if one of PyTorch's arguments, given as (value, default), is not at its default."""
-    for argument, (value, default) in arguments.items():
-        if value is not default and (default is None or value != default):
-            raise NotImplementedError(f"{name}: {argument}= is not supported. Leave it out.")
-
-
-def relu(input: Any, inplace: bool = False) -> Tensor:
-    """Return `max(input, 0)`, whose gradient at 0 is 0.
-
-    Examples
-    --------
-    >>> F.relu(ta.tensor([-1.0, 2.0]))
-    tensor([0., 2.])
-    """
-    result = elementwise.relu(input)
-    if not inplace:
-        return result
-    input[...] = result
-    return input
-
-
-def tanh(input: Any) -> Tensor:
-    """Return the hyperbolic tangent."""
-    return elementwise.tanh(input)
-
-
-def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
-    """Return `input @ weight.T + bias`, computed in the dtype of `weight`.
-
-    Examples
-    --------
-    >>> F.linear([[1.0, 2.0]], ta.tensor([[3.0, 4.0]]), ta.tensor([0.5]))
-    tensor([[11.5]])
-    """
-    return activated_linear(input, weight, bias, None)
-
-
-def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None) -> Tensor:
-    """Return `linear` and then "relu", "tanh" or no activation, in as few ops as can be."""
-    weight = as_tensor("linear", weight, input)
-    x = as_tensor("linear", input, weight)
-    rows, matrix = x._value(), weight._value()
-    if x._backend is not weight._backend:
-        common_backend("linear", (x, weight))
-    if matrix.ndim != 2 or rows.shape[-1:] != matrix.shape[1:]:
-        raise ValueError(
-            f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}. "
-            "The weight is (out_features, in_features), and the input ends in in_features."
-        )
-    dtype = matrix.dtype
-    if dtype.kind != "f" or rows.dtype.kind == "c":
-        raise TypeError(f"linear: got {x.dtype} input and {dtype} weight, expected floats.")
-    if rows.dtype != dtype:
-        x = cast(x, dtype)
-    if bias is not None:
-        bias = cast(as_tensor("linear", bias, weight), dtype)
-    if bias is None or bias.shape != matrix.shape[:1] or dtype.itemsize == 2:
-        result = times_matrix(x, weight, transposed=True)
-        result = result if bias is None else result + bias
-        return getattr(elementwise, activation)(result) if activation else result
-    if rows.ndim != 2:
-        flat = reshaped(x, (prod(rows.shape[:-1]), rows.shape[-1]))
-        result = activated_linear(flat, weight, bias, activation)
-        return reshaped(result, (*rows.shape[:-1], len(matrix)))
-    if x._backend is CPU:
-        return apply(fused.dense, x, weight, bias, activation=activation)
-    return fused.dense.composite(x, weight, bias, activation)
 
 
 def check_loss_options(
@@ -157,7 +88,7 @@ def cross_entropy(
     count = labels.size
     labels = reshaped(cast(labels, INDEX), (count,))
     labels = apply(checked_index, labels, 0, classes, complaint=_BAD_LABEL)
-    losses = apply(fused.cross_entropy, reshaped(logits, (count, classes)), labels)
+    losses = apply(cross_entropy_op, reshaped(logits, (count, classes)), labels)
     if reduction == "none":
         return reshaped(losses, expected)
     if reduction == "sum":

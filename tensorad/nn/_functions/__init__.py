@@ -1,0 +1,1 @@
+"""What the layers and losses compute, one module a family."""

@@ -1,0 +1,3 @@
+"""Dropout as functions."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Embeddings as functions."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Normalisation as functions."""
+
+__all__: list[str] = []

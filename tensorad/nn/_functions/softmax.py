@@ -1,0 +1,3 @@
+"""Softmax as functions."""
+
+__all__: list[str] = []

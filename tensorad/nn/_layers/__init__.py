@@ -1,0 +1,1 @@
+"""Layers and losses as modules, one module a family."""

@@ -1,0 +1,3 @@
+"""Embeddings as modules."""
+
+__all__: list[str] = []

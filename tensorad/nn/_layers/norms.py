@@ -1,0 +1,3 @@
+"""Normalisation as modules."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Recurrent networks as modules."""
+
+__all__: list[str] = []

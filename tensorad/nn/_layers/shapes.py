@@ -1,0 +1,3 @@
+"""Changes of shape as modules."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Softmax as modules."""
+
+__all__: list[str] = []

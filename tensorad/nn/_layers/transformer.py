@@ -1,0 +1,3 @@
+"""Transformer blocks as modules."""
+
+__all__: list[str] = []
