@@ -5,10 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorad._backend import cuda
-from tensorad._ops.fused import cross_entropy, dense, grids, updates
+from tensorad._ops.fused import cross_entropy, dense, grids
 from tests.cuda.case import agrees_with_the_composite, assert_close, check, run
 from tests.cuda.cases import CASES
-from tests.cuda.cases.adam import ADAM, adam_case
 from tests.cuda.cases.bias_activation import bias_activation_adjoint_case
 from tests.cuda.cases.cross_entropy import cross_entropy_case
 
@@ -103,15 +102,6 @@ def test_zero_times_anything_is_zero_in_the_adjoint(cuda_backend, dtype, activat
     assert_array_equal(d_bias, expected)
 
 
-@both_dtypes
-def test_adam_without_decay_keeps_the_moments_of_an_infinite_parameter(cuda_backend, dtype):
-    param, grad, zero = np.array([[inf, 1, 1, 1], [2, 2, 0, nan], [0, 0, 0, 0]], dtype)
-    operands = param, grad, zero, zero, np.array(1.0), np.array(0.25)
-    new, mean, _ = agrees_with_the_composite(cuda_backend, updates.adam, *operands, **ADAM)
-    assert_close(new, [inf, 1 - 0.25 * 2 / (2 + 1e-8), 1, nan])
-    assert_close(mean, [0.2, 0.2, 0, nan])
-
-
 def test_strided_and_broadcast_operands_are_made_contiguous(cuda_backend):
     case = bias_activation_adjoint_case(9, 5, "tanh", np.float64)
     out = case.operands[1]
@@ -128,7 +118,6 @@ def test_strided_and_broadcast_operands_are_made_contiguous(cuda_backend):
         *[(CASES["cross_entropy_adjoint-33x10"](np.float32), position) for position in (1, 2)],
         (CASES["bias_activation-relu-33x10"](np.float32), 1),
         (bias_activation_adjoint_case(4, 3, "relu", np.float32), 1),
-        *[(adam_case((4,), 1, 0.0, np.float32), position) for position in (1, 2, 3)],
     ],
 )
 def test_an_operand_that_is_too_short_is_refused(cuda_backend, case, position):

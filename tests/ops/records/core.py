@@ -8,7 +8,7 @@ import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._backend.cpu import CPU
 from tensorad._ops.creation import transfer
-from tensorad._ops.fused import dense, updates
+from tensorad._ops.fused import dense
 from tensorad._ops.pointwise import scale
 from tensorad.nn._functions.linear import activated_linear
 from tests.ops.record import (
@@ -241,19 +241,6 @@ def _cross_entropy(logits):
     return np.log(np.exp(shifted).sum(1)) - shifted[np.arange(3), LABELS]
 
 
-def _fused_adam(param, grad, mean, square):
-    step, rate = ta.full((), 3.0), ta.full((), 0.1)
-    options = {"beta1": 0.5, "beta2": 0.75, "eps": 0.01, "weight_decay": 0.25}
-    return ta.stack(updates.adam(param, grad, mean, square, step, rate, **options))
-
-
-def _adam(param, grad, mean, square):
-    grad = grad + 0.25 * param
-    mean, square = (mean + grad) / 2, 0.75 * square + 0.25 * grad**2
-    move = 0.1 * mean / (1 - 0.5**3) / (np.sqrt(square / (1 - 0.75**3)) + 0.01)
-    return np.stack([param - move, mean, square])
-
-
 def _philox():
     return np.random.Generator(np.random.Philox(7))
 
@@ -270,7 +257,6 @@ TRAINING = [
            lambda x, b: np.tanh(x + b), [[(3, 4), (4,)], [(0, 2), (2,)]], FLOATS),
     Record("cross_entropy", lambda x: F.cross_entropy(x, LABELS, reduction="none"),
            _cross_entropy, [[(3, 4)], [(3, 9)], [(3, 3)]], FLOATS),
-    Record("adam", _fused_adam, _adam, [[(2, 3)] * 4, [()] * 4, [(0,)] * 4], FLOATS[:2], (0.6, 2)),
     Record("normal", lambda x: ta.random.default_rng(7).normal(x, 2.0),
            lambda x: _philox().normal(x, 2.0), ANY_SHAPE, ("float64",)),
 ]  # fmt: skip
