@@ -1,6 +1,7 @@
 """Builds CUDA source against emulator.h, and runs its kernels on the host."""
 
 import ctypes
+import hashlib
 import os
 import re
 import shlex
@@ -11,12 +12,14 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-_FLAGS = (
-    "-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic",
-    "-fno-strict-aliasing", "-U_FORTIFY_SOURCE",  # its longjmp refuses to change stacks
-    "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error",
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-Wl,-Bsymbolic", "-fno-strict-aliasing")
+_SCHEDULER_FLAGS = ("-O1", "-U_FORTIFY_SOURCE")  # its longjmp refuses to change stacks
+_KERNEL_FLAGS = (
+    "-O0", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-nostdlib",
+    "-ffp-contract=off", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error",
 )  # fmt: skip
 _SLOTS, _SLOT_BYTES = 64, 16
+CACHE = "TENSORAD_EMULATOR_CACHE"  # the variable that names the folder of builds
 
 
 class KernelFault(RuntimeError):
@@ -36,20 +39,40 @@ def kernel_names(source):
 
 
 @cache
+def _own_folder():
+    return tempfile.TemporaryDirectory()
+
+
+def _library(source, *flags):
+    """Return the path of a build. The workers and subprocesses of a test run share their builds."""
+    command = [*compiler(), *_FLAGS, "-x", "c++", "-", "-x", "none", *flags]
+    folder = Path(os.environ.get(CACHE) or _own_folder().name)
+    path = folder / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            fresh = Path(scratch, path.name)
+            built = subprocess.run(
+                [*command, "-o", fresh], input=source, capture_output=True, text=True
+            )
+            if built.returncode:
+                raise RuntimeError(f"the kernel source does not compile:\n{built.stderr}")
+            fresh.replace(path)
+    return os.fspath(path)
+
+
+@cache
+def _scheduler():
+    source = Path(__file__).with_suffix(".cpp").read_text()
+    path = _library(source, *_SCHEDULER_FLAGS, "-Wl,--no-as-needed", "-lm")
+    return path, ctypes.PyDLL(path)
+
+
+@cache
 def _build(source):
+    header = Path(__file__).with_suffix(".h").read_text()
     entries = "".join(f"EMULATE({name})\n" for name in kernel_names(source))
-    header = Path(__file__).with_suffix(".h")
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernels.so")
-        built = subprocess.run(
-            [*compiler(), *_FLAGS, "-include", header, "-x", "c++", "-", "-o", library],
-            input=f"{source}\n{entries}",
-            capture_output=True,
-            text=True,
-        )
-        if built.returncode:
-            raise RuntimeError(f"the kernel source does not compile:\n{built.stderr}")
-        return ctypes.PyDLL(os.fspath(library))  # keeps the GIL, so launches never overlap
+    path = _library(f"{header}#line 1\n{source}\n{entries}", *_KERNEL_FLAGS, _scheduler()[0])
+    return ctypes.PyDLL(path)  # keeps the GIL, so launches never overlap
 
 
 def run(source, name, grid, block, arguments, descending=False):

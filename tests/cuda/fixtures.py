@@ -1,6 +1,8 @@
 """Fixtures that make "cuda" usable."""
 
+import os
 import sys
+import tempfile
 
 import pytest
 
@@ -9,6 +11,15 @@ from tensorad._backend import cuda
 from tests.cuda import emulator, standin
 from tests.cuda.standin.runtime import machine
 from tests.tools import missing
+
+
+def pytest_configure(config):
+    """Give the run one folder of emulator builds, which its workers and subprocesses inherit."""
+    if emulator.CACHE not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tensorad_emulator")
+        os.environ[emulator.CACHE] = folder.name
+        config.add_cleanup(folder.cleanup)
+        config.add_cleanup(lambda: os.environ.pop(emulator.CACHE))
 
 
 @pytest.fixture
