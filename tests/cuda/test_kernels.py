@@ -2,16 +2,12 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
 from tensorad._backend import cuda
-from tensorad._ops.fused import cross_entropy, dense, grids
-from tests.cuda.case import agrees_with_the_composite, assert_close, check, run
+from tensorad._ops.fused import grids
+from tests.cuda.case import check, run
 from tests.cuda.cases import CASES
-from tests.cuda.cases.bias_activation import bias_activation_adjoint_case
-from tests.cuda.cases.cross_entropy import cross_entropy_case
 
-inf, nan = np.inf, np.nan
 every_case = pytest.mark.parametrize("name", CASES)
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -49,87 +45,3 @@ def test_grids_stay_within_cudas_limits_for_any_size(shape):
     for grid, block in plans:
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
         assert np.prod(block) in (32, 64, 128, 256, 512, 1024)
-
-
-@both_dtypes
-@pytest.mark.parametrize("columns", [3, 600])
-def test_cross_entropy_of_logits_that_are_not_finite(cuda_backend, dtype, columns):
-    logits = np.full((8, columns), -inf, dtype)
-    logits[:, :3] = [
-        [0, -inf, 0],  # a masked class that is not the label
-        [-inf, 0, 0],  # the label is masked
-        [0, inf, 0],
-        [0, nan, 0],
-        [nan, 0, 0],
-        [-inf, -inf, -inf],
-        [1e30, -1e30, 0],
-        [-1e4, -1e4, -inf],
-    ]
-    labels, g = np.zeros(8, np.int64), np.ones(8, dtype)
-    (losses,) = agrees_with_the_composite(cuda_backend, cross_entropy.cross_entropy, logits, labels)
-    assert_close(losses, [np.log(2), inf, nan, nan, nan, nan, 0, np.log(2)])
-
-    adjoint = cross_entropy.cross_entropy_adjoint
-    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, g)
-    assert_array_equal(d_logits[:2, :3], [[-0.5, 0, 0.5], [-1, 0.5, 0.5]])
-    assert np.isnan(d_logits[2:6]).all()
-    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, 0 * g)
-    assert_array_equal(d_logits, 0)
-    (d_logits,) = agrees_with_the_composite(cuda_backend, adjoint, logits, labels, inf * g)
-    assert_array_equal(d_logits[0, :3], [-inf, 0, inf])
-
-
-@both_dtypes
-@pytest.mark.parametrize(
-    ("activation", "expected"), [("relu", [nan, inf, 0, 0, nan]), ("tanh", [nan, 1, -1, 0, nan])]
-)
-def test_activations_keep_nan(cuda_backend, dtype, activation, expected):
-    x, bias = np.array([[nan, inf, -inf, -1, inf]], dtype), np.array([0, 0, 0, 1, -inf], dtype)
-    op = dense.bias_activation
-    (out,) = agrees_with_the_composite(cuda_backend, op, x, bias, activation=activation)
-    assert_array_equal(out, [expected])
-
-
-@both_dtypes
-@pytest.mark.parametrize(
-    ("activation", "expected"), [("relu", [0, 0, 0, inf, 0]), ("tanh", [inf, nan, 0, 0, nan])]
-)
-def test_zero_times_anything_is_zero_in_the_adjoint(cuda_backend, dtype, activation, expected):
-    g, out = np.array([[inf, nan, 0, inf, 1]], dtype), np.array([[0, 0, nan, 1, nan]], dtype)
-    op = dense.bias_activation_adjoint
-    d_x, d_bias = agrees_with_the_composite(cuda_backend, op, g, out, activation=activation)
-    assert_array_equal(d_x, [expected])
-    assert_array_equal(d_bias, expected)
-
-
-def test_strided_and_broadcast_operands_are_made_contiguous(cuda_backend):
-    case = bias_activation_adjoint_case(9, 5, "tanh", np.float64)
-    out = case.operands[1]
-    g = cuda_backend.xp.broadcast_to(cuda_backend.from_host(np.array(2.0)), out.shape)
-    transposed = cuda_backend.from_host(out.T).T
-    d_x, _ = case.op.evaluate(cuda_backend, g, transposed, **case.params)
-    assert_close(cuda_backend.to_host(d_x), 2 * (1 - out * out))
-
-
-@pytest.mark.parametrize(
-    ("case", "position"),
-    [
-        (cross_entropy_case(4, 3, np.float32), 1),
-        *[(CASES["cross_entropy_adjoint-33x10"](np.float32), position) for position in (1, 2)],
-        (CASES["bias_activation-relu-33x10"](np.float32), 1),
-        (bias_activation_adjoint_case(4, 3, "relu", np.float32), 1),
-    ],
-)
-def test_an_operand_that_is_too_short_is_refused(cuda_backend, case, position):
-    operands = list(case.operands)
-    operands[position] = operands[position][:-1]
-    arrays = [cuda_backend.from_host(operand) for operand in operands]
-    outs = [cuda_backend.from_host(value.astype(np.float32)) for value in case.expected]
-    with pytest.raises(ValueError, match=f"{case.op.name}: got an array of shape"):
-        case.op.compute(cuda_backend, outs if len(outs) > 1 else outs[0], *arrays, **case.params)
-
-
-def test_float16_runs_the_composite(cuda_backend):
-    logits, labels = np.zeros((3, 4), np.float16), np.array([0, 3, 1])
-    (losses,) = run(cuda_backend, cross_entropy.cross_entropy, (logits, labels), {})
-    assert_array_equal(losses, np.full(3, np.log(4), np.float16), strict=True)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tensorad._core.tensor import Tensor
-from tensorad._ops import elementwise
+from tensorad._ops import elementwise, special
+from tensorad.nn._arguments import floating_operands
 
-__all__ = ["relu", "tanh"]
+__all__ = ["gelu", "relu", "sigmoid", "tanh"]
 
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
@@ -28,3 +29,18 @@ def relu(input: Any, inplace: bool = False) -> Tensor:
 def tanh(input: Any) -> Tensor:
     """Return the hyperbolic tangent."""
     return elementwise.tanh(input)
+
+
+def sigmoid(input: Any) -> Tensor:
+    """Return `1 / (1 + exp(-input))`."""
+    return special.expit(*floating_operands("sigmoid", input))
+
+
+def gelu(input: Any, approximate: str = "none") -> Tensor:
+    """Return `input` times the normal distribution function, or its "tanh" approximation."""
+    (x,) = floating_operands("gelu", input)
+    if approximate == "tanh":
+        return x * special.expit(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    if approximate != "none":
+        raise ValueError(f'gelu: approximate is {approximate!r}, expected "none" or "tanh".')
+    return x * special.ndtr(x)

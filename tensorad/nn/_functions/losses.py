@@ -13,9 +13,9 @@ from tensorad._ops.gather import checked_index
 from tensorad._ops.pointwise import cast
 from tensorad._ops.reduction import mean_op
 from tensorad._ops.views import permuted, reshaped
-from tensorad.nn._arguments import refuse_unsupported
+from tensorad.nn._arguments import floating_operands, refuse_unsupported
 
-__all__ = ["cross_entropy"]
+__all__ = ["cross_entropy", "mse_loss"]
 
 
 _BAD_LABEL = (
@@ -96,3 +96,11 @@ def cross_entropy(
     if losses.dtype.itemsize == 2:  # float16, which `mean` adds up in float32
         return losses.mean()
     return apply(mean_op, losses, axes=(0,), keepdims=False, count=count)
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """Return the squared difference between `input` and `target`."""
+    check_loss_options("mse_loss", None, -100, reduction, 0.0)
+    x, y = floating_operands("mse_loss", input, target)
+    losses = (x - y) ** 2
+    return losses if reduction == "none" else getattr(losses, reduction)()

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tensorad._core.tensor import Tensor
-from tensorad.nn._functions.activations import relu, tanh
+from tensorad.nn._functions.activations import gelu, relu, tanh
 from tensorad.nn._module import Module
 
-__all__ = ["ReLU", "Tanh"]
+__all__ = ["GELU", "ReLU", "Tanh"]
 
 
 class ReLU(Module):
@@ -27,3 +27,23 @@ class Tanh(Module):
 
     def forward(self, input: Any) -> Tensor:
         return tanh(input)
+
+
+class GELU(Module):
+    """`functional.gelu` as a module."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, input: Any) -> Tensor:
+        return gelu(input, self.approximate)
+
+
+def fused_name(layer: Module) -> str | None:
+    """Return the name under which `activated_linear` can run `layer`, or None if it cannot."""
+    name, forward = _FUSED.get(type(layer), (None, None))
+    return name if getattr(layer.forward, "__func__", layer) is forward else None
+
+
+_FUSED: dict[type, tuple[str, Any]] = {ReLU: ("relu", ReLU.forward), Tanh: ("tanh", Tanh.forward)}

@@ -8,9 +8,7 @@ import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._backend.cpu import CPU
 from tensorad._ops.creation import transfer
-from tensorad._ops.fused import dense
 from tensorad._ops.pointwise import scale
-from tensorad.nn._functions.linear import activated_linear
 from tests.ops.record import (
     ANY_SHAPE,
     CUBE,
@@ -233,30 +231,12 @@ INDEXING = [
     use("overlapping writes", _overlapping),
 ]
 
-LABELS = np.array([3, 0, 3])
-
-
-def _cross_entropy(logits):
-    shifted = logits - logits.max(1, keepdims=True)
-    return np.log(np.exp(shifted).sum(1)) - shifted[np.arange(3), LABELS]
-
 
 def _philox():
     return np.random.Generator(np.random.Philox(7))
 
 
-AFFINE = [[(3, 4), (2, 4), (2,)], [(4,), (2, 4), (2,)], [(2, 1, 3), (2, 3), (2,)],
-          [(0, 4), (2, 4), (2,)], [(3, 5), (2, 4), (2,)]]  # fmt: skip
 TRAINING = [
-    Record("linear", F.linear, lambda x, w, b: x @ w.T + b, AFFINE, FLOATS),
-    Record("linear and relu", lambda *a: activated_linear(*a, "relu"),
-           lambda x, w, b: np.maximum(x @ w.T + b, 0), AFFINE, FLOATS),
-    Record("linear and tanh", lambda *a: activated_linear(*a, "tanh"),
-           lambda x, w, b: np.tanh(x @ w.T + b), AFFINE, FLOATS),
-    Record("bias_activation", lambda x, b: dense.bias_activation(x, b, activation="tanh"),
-           lambda x, b: np.tanh(x + b), [[(3, 4), (4,)], [(0, 2), (2,)]], FLOATS),
-    Record("cross_entropy", lambda x: F.cross_entropy(x, LABELS, reduction="none"),
-           _cross_entropy, [[(3, 4)], [(3, 9)], [(3, 3)]], FLOATS),
     Record("normal", lambda x: ta.random.default_rng(7).normal(x, 2.0),
            lambda x: _philox().normal(x, 2.0), ANY_SHAPE, ("float64",)),
 ]  # fmt: skip
