@@ -227,6 +227,15 @@ def default_rng(seed: Any = None) -> Generator:
 _default = Generator()
 LIBRARY_STATE.append(_default._state)
 
+
+def _claim_draw() -> Tensor:
+    """Return the state for one draw that the caller makes itself, and move on."""
+    with _lock, no_grad():
+        state = _default.get_state()
+        _default._state += _ONE_DRAW
+    return state
+
+
 seed = _default.seed
 get_state = _default.get_state
 set_state = _default.set_state

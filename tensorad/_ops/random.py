@@ -13,6 +13,11 @@ from tensorad._core.op import Spec
 from tensorad._ops.families import OneByOne
 
 
+def philox(state: np.ndarray) -> np.random.Philox:
+    """Return the stream of the draw that `state` names."""
+    return np.random.Philox(key=state[:2], counter=np.array([0, 0, 0, state[2]], np.uint64))
+
+
 class _Draw(OneByOne):
     """What `numpy.random.Generator.<method>` draws from the Philox stream that `state` names.
 
@@ -36,8 +41,7 @@ class _Draw(OneByOne):
         shape: Shape,
         dtype: DType,
     ) -> None:
-        counter = np.array([0, 0, 0, state[2]], np.uint64)
-        generator = np.random.Generator(np.random.Philox(key=state[:2], counter=counter))
+        generator = np.random.Generator(philox(state))
         if method in ("random", "standard_normal"):
             getattr(generator, method)(dtype=dtype, out=out)
         elif method == "integers":

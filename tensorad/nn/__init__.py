@@ -1,6 +1,6 @@
 """Neural network layers, with PyTorch's names, arguments, initialisation and weight layouts."""
 
-from tensorad.nn import functional, init
+from tensorad.nn import functional, init, utils
 from tensorad.nn._layers import activations as _activations
 from tensorad.nn._layers import attention as _attention
 from tensorad.nn._layers import containers as _containers
@@ -50,4 +50,4 @@ __all__ += _transformer.__all__
 for _name in __all__:  # so that a pickle names the public place
     globals()[_name].__module__ = __name__
 
-__all__ += ["functional", "init"]
+__all__ += ["functional", "init", "utils"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from reprlib import recursive_repr
 from textwrap import indent
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from tensorad._backend.device import DeviceLike, find_backend
 from tensorad._backend.dtypes import checked_dtype
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import asarray, convert, stop_gradient, zeros_like
+from tensorad.nn._hooks import Hook, add_hook, call_with_hooks
 
 
 class Parameter(Tensor):
@@ -55,6 +57,7 @@ class Module:
 
     training = True
     _buffers: tuple[tuple[str, bool], ...] = ()  # each buffer's name, and whether it is saved
+    _hooks: tuple[Any, ...] = ()
 
     def __init__(self) -> None:
         self.training = True
@@ -64,6 +67,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__}: defines no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks:
+            return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -74,22 +79,53 @@ class Module:
             )
         object.__setattr__(self, name, value)
 
+    def _checked_name(self, name: str, kind: type) -> str:
+        """Return `name` if a child, parameter or buffer of that kind may take it."""
+        owner = type(self).__name__
+        if not isinstance(name, str):
+            raise TypeError(f"{owner}: got the name {name!r}, expected a string.")
+        if not name or "." in name:
+            raise KeyError(f"{owner}: got the name {name!r}, which is empty or has a dot.")
+        if hasattr(type(self), name) or not isinstance(vars(self).get(name), kind | None):
+            raise KeyError(f"{owner}: {name!r} is already an attribute. Choose another name.")
+        return name
+
     def add_module(self, name: str, module: Module | None) -> None:
         """Add a child module under `name`."""
         if not isinstance(module, Module | None):
             raise TypeError(f"{type(self).__name__}: got a {type(module).__name__}, not a Module.")
-        setattr(self, name, module)
+        setattr(self, self._checked_name(name, Module), module)
+
+    register_module = add_module
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter under `name`."""
         if not isinstance(param, Parameter | None):
             raise TypeError(f"register_parameter: got a {type(param).__name__}, not a Parameter.")
-        setattr(self, name, param)
+        setattr(self, self._checked_name(name, Parameter), param)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add a tensor that is not trained, but moves with the module and is in its state."""
-        setattr(self, name, None if tensor is None else asarray(tensor))
+        setattr(self, self._checked_name(name, Tensor), None if tensor is None else asarray(tensor))
         self._buffers = tuple({**dict(self._buffers), name: persistent}.items())
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> Hook:
+        """Call `hook(module, args)` before each call. It may return other arguments.
+
+        With `with_kwargs`, it also takes and returns the keywords. The result has `remove()`.
+        """
+        return add_hook(self, hook, True, prepend, with_kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> Hook:
+        """Call `hook(module, args, output)` after each call. It may return another output.
+
+        With `with_kwargs`, it takes the keywords after `args`. The result has `remove()`.
+        """
+        return add_hook(self, hook, False, prepend, with_kwargs)
 
     # Walking the tree
 
@@ -101,37 +137,64 @@ class Module:
         """Yield each direct child module once."""
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
         """Yield this module and each one below it once, with its dotted name."""
-        return _once([(prefix.rstrip("."), module) for prefix, module in self._walk()])
+        pairs = [(at.removesuffix("."), m) for at, m in self._walk(prefix and prefix + ".")]
+        return _once(pairs) if remove_duplicate else iter(pairs)
 
     def modules(self) -> Iterator[Module]:
         """Yield this module and each one below it once."""
         return (module for _, module in self.named_modules())
 
     def named_parameters(
-        self, prefix: str = "", recurse: bool = True
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Yield each parameter once, with its dotted name."""
-        start = prefix and prefix + "."
-        owners = self._walk(start) if recurse else [(start, self)]
-        return _once(
-            [(at + name, p) for at, owner in owners for name, p in owner._attributes(Parameter)]
-        )
+        pairs = [
+            (at + name, parameter)
+            for at, owner in self._owners(prefix, recurse)
+            for name, parameter in owner._attributes(Parameter)
+        ]
+        return _once(pairs) if remove_duplicate else iter(pairs)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Yield each parameter once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yield each buffer once, with its dotted name."""
-        return _once(
-            [(at + name, b) for at, owner in self._walk() for name, b in owner._own_buffers()]
-        )
+        owners = self._owners(prefix, recurse)
+        pairs = [(at + name, b) for at, owner in owners for name, b in owner._own_buffers()]
+        return _once(pairs) if remove_duplicate else iter(pairs)
 
-    def buffers(self) -> Iterator[Tensor]:
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """Yield each buffer once."""
-        return (buffer for _, buffer in self.named_buffers())
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        """Return the module that has this dotted name."""
+        return self._named("module", target, self.named_modules(remove_duplicate=False))
+
+    def get_parameter(self, target: str) -> Parameter:
+        """Return the parameter that has this dotted name."""
+        return self._named("parameter", target, self.named_parameters(remove_duplicate=False))
+
+    def get_buffer(self, target: str) -> Tensor:
+        """Return the buffer that has this dotted name."""
+        return self._named("buffer", target, self.named_buffers(remove_duplicate=False))
+
+    def _named(self, kind: str, target: str, pairs: Iterator[tuple[str, Any]]) -> Any:
+        if target not in (found := dict(pairs)):
+            raise AttributeError(f"{type(self).__name__}: has no {kind} called {target!r}.")
+        return found[target]
+
+    def _owners(self, prefix: str, recurse: bool) -> Iterable[tuple[str, Module]]:
+        start = prefix and prefix + "."
+        return self._walk(start) if recurse else [(start, self)]
 
     def _attributes(self, kind: type) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
@@ -203,6 +266,26 @@ class Module:
                 tensor.data = value
         return self
 
+    def cpu(self) -> Self:
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: int | DeviceLike | None = None) -> Self:
+        """Move to a GPU, given by number or by name."""
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
+    def half(self) -> Self:
+        """The same as `to(dtype=ta.float16)`."""
+        return self.to(dtype=np.float16)
+
+    def float(self) -> Self:
+        """The same as `to(dtype=ta.float32)`."""
+        return self.to(dtype=np.float32)
+
+    def double(self) -> Self:
+        """The same as `to(dtype=ta.float64)`."""
+        return self.to(dtype=np.float64)
+
     # State
 
     def _state(self) -> dict[str, Tensor]:
@@ -212,35 +295,34 @@ class Module:
             for name, tensor in owner._attributes(Parameter) + owner._own_buffers(saved_only=True)
         }
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """Return a snapshot of the parameters and buffers, under PyTorch's keys."""
-        return {name: tensor.detach() for name, tensor in self._state().items()}
+        return {prefix + name: tensor.detach() for name, tensor in self._state().items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> IncompatibleKeys:
         """Copy tensors or NumPy arrays into the parameters and buffers: all of them, or none."""
-        own = self._state()
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict: got a {type(state_dict).__name__}, expected a dict of tensors, "
+                "such as state_dict() or ta.load(path) returns."
+            )
+        own, values, faults = self._state(), {}, []
         missing = [name for name in own if name not in state_dict]
         unexpected = [name for name in state_dict if name not in own]
-        values = {
-            name: convert(f"load_state_dict: {name}", state_dict[name], t.dtype, t._backend).to(
-                t.device
-            )
-            for name, t in own.items()
-            if name in state_dict
-        }
-        faults = [
-            f"{name} has shape {value.shape}, expected {own[name].shape}"
-            for name, value in values.items()
-            if value.shape != own[name].shape
-        ]
+        for name, tensor in own.items():
+            if name in state_dict:
+                try:
+                    values[name] = _fitted(name, state_dict[name], tensor)
+                except (TypeError, ValueError) as error:
+                    faults.append(str(error).removesuffix("."))
         if strict:
             faults += [f"{name} is missing" for name in missing]
             faults += [f"{name} is not in the module" for name in unexpected]
         if faults:
             raise ValueError(f"load_state_dict: nothing was loaded, because {'; '.join(faults)}.")
-        for name, value in [(name, value.detach()) for name, value in values.items()]:
+        for name, value in values.items():
             own[name].data = value
         return IncompatibleKeys(missing, unexpected)
 
@@ -248,12 +330,26 @@ class Module:
         """Return the settings that `repr` shows."""
         return ""
 
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._attributes(Module)]
+
+    @recursive_repr()
     def __repr__(self) -> str:
-        lines = [f"({name}): {child!r}" for name, child in self._attributes(Module)]
-        if not lines:
-            return f"{type(self).__name__}({self.extra_repr()})"
-        body = indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
+        settings, lines = self.extra_repr(), self._child_lines()
+        if not lines and "\n" not in settings:
+            return f"{type(self).__name__}({settings})"
+        body = indent("\n".join(filter(None, [settings, *lines])), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _fitted(name: str, value: Any, tensor: Tensor) -> Tensor:
+    """Return `value` as an independent tensor that can take the place of `tensor`."""
+    given = convert(name, value, None, tensor._backend)
+    if given.shape != tensor.shape:
+        raise ValueError(f"{name} has shape {given.shape}, expected {tensor.shape}")
+    if given.dtype.kind == "c" != tensor.dtype.kind:
+        raise TypeError(f"{name} is {given.dtype}, expected real numbers")
+    return convert(name, given.detach(), tensor.dtype, None).to(tensor.device)
 
 
 def _once(pairs: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
