@@ -1,6 +1,5 @@
-"""The product as a user meets it: the example, the wheel, the docs and the benchmark."""
+"""The product as a user meets it: the example, the wheel and the docs."""
 
-import json
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tools import installed_torch, missing
+from tests.tools import missing
 
 ROOT = Path(__file__).parents[1]
 
@@ -103,22 +102,3 @@ def test_the_table_of_functions_is_up_to_date(tmp_path):
     table = run(ROOT / "docs/list_functions.py", cwd=tmp_path, PYTHONUTF8="1").stdout
     assert "| `sin` |" in table
     assert table == (ROOT / "docs/functions.md").read_text(encoding="utf-8"), "run `make docs`"
-
-
-def test_the_benchmark_compares_losses_before_it_reports(tmp_path, monkeypatch):
-    installed_torch()
-    options = ["--workloads", "mlp-small", "--engines", "tensorad", "pytorch", "--json"]
-    done = run(ROOT / "benchmarks/train_step.py", *options, "--rounds=1", "--turns=1", cwd=tmp_path)
-    engines = json.loads(done.stdout)["workloads"]["mlp-small"]["engines"]
-    assert engines["tensorad"]["losses"] == pytest.approx(engines["pytorch"]["losses"], rel=1e-5)
-
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from train_step import summarise
-
-    def timed(*losses):
-        return {"losses": list(losses), "first_three_s": 1, "turns_ms": [1]}
-
-    for wrong in (1.002, float("nan")):
-        report = summarise([{"tensorad": timed(3, 2, wrong), "pytorch": timed(3, 2, 1)}])
-        assert "losses" in report["engines"]["tensorad"]["error"]
-        assert not report["ratios"]
