@@ -34,11 +34,10 @@ __device__ inline unsigned lanes_where(bool holds) {
 // A lane keeps to the same columns throughout, so no element is ever touched by two threads.
 template <int N>
 __device__ inline void add_rows(
-    real* sums, const real* d_out, const i64* ids, i64 count, i64 rows, i64 columns, int slices,
-    int owners) {
+    real* sums, const real* d_out, const i64* ids, i64 count, i64 rows, i64 columns, i64 length,
+    int slices, int owners) {
     const int warp = blockIdx.x * blockDim.y + threadIdx.y;
     const int owner = warp % owners, slice = warp / owners;
-    const i64 length = (count + slices - 1) / slices;
     if (slice >= slices) return;
     real* table = sums + slice * rows * columns;
     for (i64 r = owner; r < rows; r += owners) {
@@ -63,10 +62,14 @@ __device__ inline void add_rows(
     }
 }
 
-// `sums` is slices x rows x columns, `owners` is a power of two, and a block is one warp wide.
-extern "C" __global__ void __launch_bounds__(256) embedding_adjoint(
-    real* sums, const real* d_out, const i64* ids, i64 count, i64 rows, i64 columns, int slices,
-    int owners, int width) {
-    if (width == PACK) add_rows<PACK>(sums, d_out, ids, count, rows, columns, slices, owners);
-    else add_rows<1>(sums, d_out, ids, count, rows, columns, slices, owners);
+// `sums` is slices x rows x columns, a slice has `length` ids, `owners` is a power of two, and a
+// block is one warp wide.
+extern "C" __global__ void embedding_adjoint(
+    real* sums, const real* d_out, const i64* ids, i64 count, i64 rows, i64 columns, i64 length,
+    int slices, int owners, int width) {
+    if (width == PACK) {
+        add_rows<PACK>(sums, d_out, ids, count, rows, columns, length, slices, owners);
+    } else {
+        add_rows<1>(sums, d_out, ids, count, rows, columns, length, slices, owners);
+    }
 }

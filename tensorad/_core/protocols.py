@@ -65,7 +65,7 @@ def describe(tensor: Tensor) -> str:
     if tensor._kind == WEAK and not tensor._has_derivative():
         return repr(array.item())
     parts = [np.array2string(array, separator=", ", prefix="tensor(")]
-    if array.size == 0 and array.ndim > 1:
+    if (array.size == 0 and array.ndim > 1) or array.size > np.get_printoptions()["threshold"]:
         parts.append(f"shape={array.shape}")
     if array.dtype.name not in _IMPLIED_DTYPES:
         parts.append(f"dtype={array.dtype}")

@@ -59,7 +59,8 @@ kept = _Kept("dropout_mask")
 
 def masked(x: Any, mask: Any, rate: float) -> Any:
     """Return zero where `mask` is false, and elsewhere `x`, scaled to keep its mean."""
-    return scale(x, mask) * _gain(rate)
+    with np.errstate(invalid="ignore"):  # a dropped infinity is zero
+        return scale(x, mask) * _gain(rate)
 
 
 def _dropout(x: Tensor, state: Tensor, rate: float) -> Any:

@@ -66,7 +66,7 @@ def _adjoint_cuda(backend: Backend, out: Array, g: Array, ids: Array, rows: int)
     slices = min(max(count // max(rows, WARP), 1), most)
     owners = grids.power_of_two(min(rows, most // slices), 1, most)
     sums = out if slices == 1 else backend.empty((slices, rows * columns), g.dtype)
-    arguments = sums, g, ids, count, rows, columns, slices, owners
+    arguments = sums, g, ids, count, rows, columns, grids.pieces(count, slices), slices, owners
     grid, block = (grids.pieces(slices * owners, _WARPS),), (WARP, _WARPS)
     width = grids.pack_width(columns, sums, g)
     grids.launch(backend, "embedding.cu", name, g.dtype, grid, block, *arguments, width)
