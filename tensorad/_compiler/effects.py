@@ -85,21 +85,21 @@ class Survey:
         grads = {id(f.grad) for f in found.values() if f.grad_read and f.grad is not None}
         others = grads | set(map(id, arguments))
         self._effects.captured = [f.tensor for key, f in found.items() if key not in others]
-        self._existing = [found[id(tensor)] for tensor in arguments + self._effects.captured]
-        self._effects.captured_slots = range(len(arguments), len(self._existing))
-        for slot, owner in enumerate(list(self._existing)):
+        self.existing = [found[id(tensor)] for tensor in arguments + self._effects.captured]
+        self._effects.captured_slots = range(len(arguments), len(self.existing))
+        for slot, owner in enumerate(list(self.existing)):
             if owner.grad_read:
                 self._effects.grads_found.append((slot, owner.grad is not None))
-                self._existing += [] if owner.grad is None else [found[id(owner.grad)]]
+                self.existing += [] if owner.grad is None else [found[id(owner.grad)]]
         if any(f.grad_read or f.grad_set for key, f in found.items() if key in grads):
             raise Unreplayable("it uses the grad of a grad")
-        self._slots = {id(f.tensor): slot for slot, f in enumerate(self._existing)}
-        self._made: dict[int, Tensor] = {}
+        self._slots = {id(f.tensor): slot for slot, f in enumerate(self.existing)}
+        self.made: dict[int, Tensor] = {}
 
     def effects(self, result: Any, assigned: Sequence[tuple[Variable, Any]], start: int) -> Effects:
         """Return the effects of a call whose nodes have serials from `start` on."""
         effects = self._effects
-        for slot, found in enumerate(self._existing):
+        for slot, found in enumerate(self.existing):
             tensor, old = found.tensor, found.input
             effects.inputs.append(old)
             if (tensor.dtype, tensor._backend) != (old.dtype, old.backend):
@@ -108,7 +108,7 @@ class Survey:
                 effects.written[slot] = node
         effects.results, effects.structure = self._tree(result, "returns")
         effects.assigned = [(where, *self._tree(value, "keeps")) for where, value in assigned]
-        for slot, found in enumerate(self._existing):
+        for slot, found in enumerate(self.existing):
             if found.grad_set:
                 grad = found.tensor._grad
                 effects.grads_set.append((slot, None if grad is None else self._handle(grad)))
@@ -136,24 +136,24 @@ class Survey:
             if type(root) is not Tensor:
                 raise Unreplayable(f"it makes a {type(root).__name__}, which a replay cannot")
             self._slots[id(root)] = slot = self._add(self._node(root), root._kind)
-            self._made[slot] = root
+            self.made[slot] = root
         view: View | None = tensor._view
         return Handle(self._slots[id(root)], view and view[1:])
 
     def _add(self, node: Node, kind: int) -> int:
         self._effects.made.append((node, kind))
-        return len(self._existing) + len(self._effects.made) - 1
+        return len(self.existing) + len(self._effects.made) - 1
 
     def _trace(self, start: int) -> None:
         """Note where in the derivative graph the call has left each new tensor."""
         effects = self._effects
         sources = {
             found.node: slot
-            for slot, found in enumerate(self._existing)
+            for slot, found in enumerate(self.existing)
             if found.node is not None and (found.node.op is LEAF or is_entry(found.node))
         }
-        moved = [found for found in self._existing if found.tensor._node is not found.node]
-        nodes = {slot: tensor._node for slot, tensor in self._made.items() if tensor._node}
+        moved = [found for found in self.existing if found.tensor._node is not found.node]
+        nodes = {slot: tensor._node for slot, tensor in self.made.items() if tensor._node}
         roots = [*nodes.values(), *[f.tensor._node for f in moved if f.tensor._node is not None]]
         lineage = Lineage(self._recorder, roots, sources, start)
         if any(lineage.is_live(f.tensor._node) or f.node in sources for f in moved):
@@ -172,7 +172,7 @@ class Survey:
             stored = {
                 node: slot for slot, (node, _) in enumerate(effects.made, len(effects.inputs))
             }
-            for slot, found in enumerate(self._existing):
+            for slot, found in enumerate(self.existing):
                 if slot not in effects.written and not found.tensor._is_host:
                     stored[found.input] = slot
 
@@ -182,6 +182,6 @@ class Survey:
                 return stored[node]
 
             effects.graph = lineage.graph(results, store)
-        for tensor in [*self._made.values(), *[found.tensor for found in moved]]:
+        for tensor in [*self.made.values(), *[found.tensor for found in moved]]:
             if tensor._node in lineage.spent:  # as after a replay, so that the next key is the same
                 tensor._node = Node(SPENT, (), {}, tensor.shape, tensor.dtype, tensor._backend)

@@ -290,6 +290,8 @@ class Compiled:
                 plan.literal = Interpreter(*whole_tape(recording), lambda *_: GuardFailed())
             for segment, _, _ in effects.graph.segments if effects.graph else ():
                 segment.build = functools.partial(_build, self._backend)
+            if recording.retake is not None and not self._check:  # which returns eager numbers
+                recording.retake.run(plan.executor)
             family.plans[key] = [*family.plans.get(key, ()), plan]
             family.changed_state.discard(key)
             self.stats.recordings += 1

@@ -31,6 +31,7 @@ from tensorad._compiler.lineage import entry
 from tensorad._compiler.memos import on_miss
 from tensorad._compiler.reach import environment_of
 from tensorad._compiler.recorder import Found
+from tensorad._compiler.retake import Retake
 from tensorad._compiler.variable import Variable
 from tensorad._compiler.wary import DISTURBED, WaryRecorder
 from tensorad._core.handle import WEAK
@@ -66,6 +67,8 @@ class Recording:
         self.home = _home(arguments, self.environment)
         self.result: Any = None
         self.effects: Effects | None = None
+        self.retake: Retake | None = None
+        """Set with `effects`. It must run before `attempt` hands the result back, or not at all."""
         self.changed_state = False
         """Whether the only obstacle was a change to state, which may not recur."""
         self.refusal = self.environment.obstacle
@@ -134,6 +137,7 @@ class Recording:
         """Leave nothing of the recording in the tensors and nodes that outlive it."""
         roots = [*[found.tensor for found in self.recorder.found.values()], *self._left]
         self.recorder.unmark(roots)
+        self.retake = None
         if self._start is not None:
             for node in ancestors([t._node for t in roots if t._node is not None], self._start):
                 if node.serial > self._start and not needs_tensors(node):
@@ -304,5 +308,6 @@ class Recording:
             try:
                 survey = Survey(self.recorder, self._tensors)
                 self.effects = survey.effects(self.result, assigned, self._start)
+                self.retake = Retake(survey, self.effects)
             except Unreplayable as obstacle:
                 self.refusal, self.changed_state = str(obstacle), isinstance(obstacle, Altered)

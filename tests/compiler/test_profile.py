@@ -95,10 +95,11 @@ def test_compile_time_is_apart_from_the_kernels(backend, wait):
         results = [f(X) for _ in range(4)]
     np.testing.assert_array_equal(results[-1].numpy(), (X + 1) * 2)
     assert counts(f) == (1, 3, 0)
-    assert (p.compile_seconds, p.rows[0].seconds, p.seconds) == (2, 6, 8)
+    # The first call runs the function and then its plan, and both count as compiling.
+    assert (p.compile_seconds, p.rows[0].seconds, p.seconds) == (4, 6, 10)
     assert p.rows[0].name == "numpy: wait -> float64[3, 4]"
     assert [(row.kind, row.calls, row.bytes) for row in p.rows] == [("kernel", 3, 3 * X.nbytes)] * 3
-    assert str(p).endswith("6000.000 ms running, and 2000.000 ms compiling")
+    assert str(p).endswith("6000.000 ms running, and 4000.000 ms compiling")
 
 
 def test_a_kernel_has_the_name_that_it_has_in_the_source(c_compiler):
