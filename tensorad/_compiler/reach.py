@@ -45,7 +45,7 @@ from tensorad._compiler.names import names_in
 from tensorad._compiler.variable import Variable
 from tensorad._compiler.wrappers import CompiledModule
 from tensorad._core.op import Op
-from tensorad._core.registry import LIBRARY_STATE
+from tensorad._core.registry import LIBRARY_STATE, Bookkeeping
 from tensorad._core.tensor import Tensor
 
 MOST_GUARDS = 50_000
@@ -84,7 +84,7 @@ _WRAPPERS: dict[type | Any, tuple[str, ...]] = {
     cached_property: ("func",),
 }
 # Output is for recordings only, and the caches in our own ops and devices change no result.
-_INERT = (io.IOBase, logging.Logger, Op, Device, Backend)
+_INERT = (io.IOBase, logging.Logger, Op, Device, Backend, Bookkeeping)
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 
 

@@ -19,6 +19,10 @@ LIBRARY_STATE: list[Any] = []
 """Tensors that the library owns for good, which any function may read without naming them."""
 
 
+class Bookkeeping:
+    """A base for state that changes often and decides no result, so no guard looks into it."""
+
+
 def numpy_function(function: F) -> F:
     """Register a function that has the name and meaning of one in NumPy."""
     FUNCTIONS[function.__name__] = function
