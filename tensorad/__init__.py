@@ -40,6 +40,7 @@ from tensorad._compiler.graph import Tape, record
 from tensorad._compiler.profiling import profile
 from tensorad._core.mode import no_grad
 from tensorad._core.tensor import Tensor
+from tensorad._files.entry import load, save
 from tensorad._interop import dlpack as _dlpack
 from tensorad._interop import keywords as _keywords
 from tensorad._interop import standard as _standard
@@ -107,6 +108,7 @@ __all__ = [
     "int32",
     "int64",
     "linalg",
+    "load",
     "memory",
     "nan",
     "newaxis",
@@ -117,6 +119,7 @@ __all__ = [
     "profile",
     "random",
     "record",
+    "save",
     "set_default_device",
     "special",
     "uint8",

@@ -1,0 +1,1 @@
+"""`save` and `load`: trees of tensors and plain values as safetensors files."""
