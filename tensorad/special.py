@@ -9,10 +9,11 @@ from tensorad._backend.layout import Shape
 from tensorad._core.registry import FUNCTIONS, export
 from tensorad._core.tensor import Tensor, is_scalar
 from tensorad._ops import special as _ops
-from tensorad._ops.creation import as_tensor, stop_gradient
+from tensorad._ops.creation import as_tensor
 from tensorad._ops.elementwise import absolute, exp, isfinite, log, log1p, select, sign
+from tensorad._ops.fused import softmax as _fused
 from tensorad._ops.pointwise import broadcast_shapes, cast, real_of, scale
-from tensorad._ops.reduction import max_op, reduced_shape, sum_op
+from tensorad._ops.reduction import reduced_shape, sum_op
 from tensorad._ops.shape import Axes, several_axes
 from tensorad._ops.views import reshaped
 
@@ -136,8 +137,8 @@ def entr(x: Any, /) -> Tensor:
     return _ops.entr(x)
 
 
-# Sums of exponentials. They are composed from elementwise ops, whose rules take zero times
-# anything as zero, so a row that is NaN but is not used adds nothing to any derivative.
+# Sums of exponentials. Their rules take zero times anything as zero, so a row that is NaN but is
+# not used adds nothing to any derivative.
 
 
 def _widened(x: Tensor, dtype: DType) -> Tensor:
@@ -155,14 +156,8 @@ def _total(x: Tensor, axes: Shape) -> Tensor:
     return sum_op(x, axes=axes, keepdims=True)
 
 
-def _peak(x: Tensor, axes: Shape) -> Tensor:
-    """Return the shift that keeps `exp(x)` in range. No result depends on it, so it is constant."""
-    x = real_of(stop_gradient(x))
-    return max_op(x, axes=axes, keepdims=True) if x.size else _total(x, axes)
-
-
 def _finite_peak(x: Tensor, axes: Shape) -> Tensor:
-    peak = _peak(x, axes)
+    peak = _fused.peak_of(x, axes)
     return select(isfinite(peak), peak, 0)
 
 
@@ -248,9 +243,10 @@ def softmax(x: Any, axis: Axes | None = None) -> Tensor:
     x = as_tensor("softmax", x)
     dtype, axes = np.promote_types(x.dtype, np.float16), _axes("softmax", x, axis)
     x = _widened(x, dtype)
+    is_fused = dtype.kind == "f" and axes and axes[-1] - axes[0] < len(axes)
+    function: Any = _fused.softmax if is_fused else _fused.softmax.composite
     with np.errstate(invalid="ignore", over="ignore"):
-        weights = exp(x - _peak(x, axes))
-        return cast(weights / _total(weights, axes), dtype)
+        return cast(function(x, axes=axes), dtype)
 
 
 def log_softmax(x: Any, axis: Axes | None = None) -> Tensor:
