@@ -57,8 +57,9 @@ def check(backend, case, in_place=False):
     terms = case.terms
     if not isinstance(terms, tuple):
         terms = [1] * (len(results) - 1) + [terms]
-    for result, expected, count in zip(results, case.expected, terms, strict=True):
-        assert result.dtype.kind != "f" or result.dtype == case.operands[0].dtype
+    like = dict(enumerate(case.overwrites))  # a step count is float64 beside any parameter
+    for at, (result, expected, count) in enumerate(zip(results, case.expected, terms, strict=True)):
+        assert result.dtype.kind != "f" or result.dtype == case.operands[like.get(at, 0)].dtype
         assert_close(result, expected, count)
 
 

@@ -16,7 +16,7 @@ KERNELS_OF_A_STEP = {
     "cross_entropy": 1,
     "cross_entropy_adjoint": 1,
     "bias_activation_adjoint": 1,
-    "adam": 4,
+    "adam": 1,
 }
 
 eager_and_compiled = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -79,12 +79,13 @@ def test_state_dict_is_a_snapshot(make, device):
     [
         lambda state: state["param_groups"][0]["params"].pop(),
         lambda state: state["param_groups"][0].update(weight_decay=-1),
-        lambda state: state["state"][1].popitem(),
+        lambda state: state["state"][1].update(other=1),
         lambda state: state["state"][1].update(dict.fromkeys(state["state"][1], np.ones(5))),
     ],
 )
 def test_a_failed_load_changes_nothing(make, spoil):
     optimizer = make(leaves(1.0, 2.0))
+    step(optimizer)
     state = optimizer.state_dict()
     step(optimizer)
     before = contents(optimizer.state_dict())
@@ -146,7 +147,6 @@ def test_a_clone_trains_on_by_itself(make, clone):
         (lambda w: optim.SGD([w], lr=np.nan), ValueError),
         (lambda w: optim.SGD([w], nesterov=True), ValueError),
         (lambda w: optim.Adam([w], betas=(0.9, 1)), ValueError),
-        (lambda w: optim.Adam([w], amsgrad=True), NotImplementedError),
         (lambda w: optim.Adam([w], differentiable=True), NotImplementedError),
     ],
 )
