@@ -182,7 +182,7 @@ class _Product:
         self.merged = images > 1 and self._windows < max(min(self._height, self._width) * 2, 64)
         self._is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in axes)
         lead = images, weight.shape[1] * groups
-        self._how = {"lead": lead, "axes": both_axes(axes), "merged": self.merged}
+        self._how: dict[str, Any] = {"lead": lead, "axes": both_axes(axes), "merged": self.merged}
 
     def _stack(self, rows: int, columns: int) -> Shape:
         return (rows, columns) if self._groups == 1 else (self._groups, rows, columns)
