@@ -1,88 +1,119 @@
-"""A workload in each framework, in that framework's best form.
+"""A workload in each framework, in that framework's best form, with TF32 off.
 
-An engine returns `step(x, y)`, which gives the loss as a float, and `put`, which moves an array to
-the device. Reading the loss waits for the device, so a clock on the host times a step.
+An engine returns `step(*batch)`, which gives the loss as a float, and `put`, which moves an array
+to the device. Reading the loss waits for the device, so a clock on the host times a step.
 """
 
+import warnings
 from functools import partial
 
-from workloads import RATE, Mlp
+import models
+import numpy as np
+from workloads import RATE, Workload
+
+WARM_UP_STEPS = 3  # before a capture, so that every handle, workspace and moment exists
 
 
-def with_modules(library, workload: Mlp, convert):
-    """Build the network from `library.nn`, which is tensorad's or PyTorch's."""
-    layers, state = [], {}
-    for weight, bias in workload.weights():
-        state[f"{len(layers)}.weight"], state[f"{len(layers)}.bias"] = map(convert, (weight, bias))
-        layers += [library.nn.Linear(*weight.shape[::-1]), library.nn.ReLU()]
-    model = library.nn.Sequential(*layers[:-1])
-    model.load_state_dict(state)
-    return model
-
-
-def tensorad(workload: Mlp, device: str, compiled: bool):
-    import tensorad as ta
-
-    ta.set_default_device(device)
-    model = with_modules(ta, workload, ta.tensor)
-    opt = ta.optim.Adam(model.parameters(), lr=RATE)
-
-    def step(x, y):
+def _training(loss_of, opt):
+    def train(*batch):
         opt.zero_grad()
-        loss = ta.nn.functional.cross_entropy(model(x), y)
+        loss = loss_of(*batch)
         loss.backward()
         opt.step()
         return loss
 
+    return train
+
+
+def tensorad(workload: Workload, device: str, compiled: bool):
+    import tensorad as ta
+
+    ta.set_default_device(device)
+    dialect = models.Dialect(ta.nn, ta.tensor, partial(ta.split, axis=-1), ta.jvp, whole_lstm=False)
+    model, loss_of = models.build(dialect, workload)
+    train = _training(loss_of, ta.optim.Adam(model.parameters(), lr=RATE))
     if compiled:
-        import warnings
-
         warnings.simplefilter("error", ta.CompileWarning)  # never time a fallback by mistake
-        step = ta.compile(step)
-    return (lambda x, y: step(x, y).item()), ta.tensor
+        train = ta.compile(train)
+    return (lambda *batch: train(*batch).item()), ta.tensor
 
 
-def pytorch(workload: Mlp, device: str, compiled: bool):
+def exact_pytorch():
+    """Return PyTorch, set to multiply in full float32 and to pick cuDNN's fastest algorithms."""
     import torch
 
-    torch.backends.cuda.matmul.allow_tf32 = False
-    model = with_modules(torch, workload, torch.from_numpy).to(device)
-    opt = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    return torch
 
-    def forward(x, y):
-        return torch.nn.functional.cross_entropy(model(x), y)
 
-    if compiled:
-        forward = torch.compile(forward)
+def _in_pytorch(workload: Workload, device: str, capturable: bool = False):
+    torch = exact_pytorch()
 
-    def step(x, y):
+    def put(array):
+        return torch.from_numpy(array).to(device)
+
+    split = partial(torch.chunk, dim=-1)
+    dialect = models.Dialect(torch.nn, put, split, torch.func.jvp, whole_lstm=True)
+    model, loss_of = models.build(dialect, workload)
+    parameters = model.to(device).parameters()
+    opt = torch.optim.Adam(parameters, lr=RATE, fused=True, capturable=capturable)
+    return torch, model, loss_of, opt, put
+
+
+def pytorch(workload: Workload, device: str, compiled: bool):
+    torch, _, loss_of, opt, put = _in_pytorch(workload, device)
+    train = _training(torch.compile(loss_of) if compiled else loss_of, opt)
+    return (lambda *batch: train(*batch).item()), put
+
+
+def pytorch_graph(workload: Workload, device: str):
+    torch, model, loss_of, opt, put = _in_pytorch(workload, device, capturable=True)
+    train = _training(loss_of, opt)
+    graph, inputs, loss = torch.cuda.CUDAGraph(), [], None
+
+    def capture():
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(WARM_UP_STEPS):
+                train(*inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        # The warm-up is undone in place. Fresh moments would be made, and zeroed, by every replay.
+        model.load_state_dict({name: put(array) for name, array in workload.weights().items()})
+        for state in opt.state.values():
+            for tensor in state.values():
+                tensor.zero_()
         opt.zero_grad()
-        loss = forward(x, y)
-        loss.backward()
-        opt.step()
+        with torch.cuda.graph(graph):  # records the step, and does not run it
+            return train(*inputs)
+
+    def step(*batch):
+        nonlocal loss
+        if loss is None:
+            inputs.extend(tensor.clone() for tensor in batch)
+            loss = capture()
+        for static, tensor in zip(inputs, batch):
+            static.copy_(tensor)
+        graph.replay()
         return loss.item()
 
-    return step, lambda array: torch.from_numpy(array).to(device)
+    return step, put
 
 
-def jax_jit(workload: Mlp, device: str):
+def jax_jit(workload: Workload, device: str):
     import jax
     import jax.numpy as jnp
-    import numpy as np
+    import jax_models
 
     jax.config.update("jax_default_matmul_precision", "highest")
     put = partial(jax.device_put, device=jax.devices(device)[0])
-
-    def loss_of(params, x, y):
-        for weight, bias in params[:-1]:
-            x = jax.nn.relu(x @ weight + bias)
-        logs = jax.nn.log_softmax(x @ params[-1][0] + params[-1][1])
-        return -jnp.take_along_axis(logs, y[:, None], axis=1).mean()
+    params, loss_of = jax_models.build(workload)
 
     @partial(jax.jit, donate_argnums=0)
-    def update(state, x, y):
+    def update(state, *batch):
         params, means, squares, count = state
-        loss, grads = jax.value_and_grad(loss_of)(params, x, y)
+        loss, grads = jax.value_and_grad(loss_of)(params, *batch)
         count += 1
         means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, grads)
         squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, grads)
@@ -92,13 +123,12 @@ def jax_jit(workload: Mlp, device: str):
         )
         return (params, means, squares, count), loss
 
-    params = [(weight.T.copy(), bias) for weight, bias in workload.weights()]
     moments = [jax.tree.map(np.zeros_like, params) for _ in range(2)]
     state = put((params, *moments, np.float32(0)))
 
-    def step(x, y):
+    def step(*batch):
         nonlocal state
-        state, loss = update(state, x, y)
+        state, loss = update(state, *batch)
         return float(loss)
 
     return step, put
@@ -107,7 +137,15 @@ def jax_jit(workload: Mlp, device: str):
 ENGINES = {
     "ta.compile": partial(tensorad, compiled=True),
     "tensorad": partial(tensorad, compiled=False),
-    "jax.jit": jax_jit,
     "pytorch": partial(pytorch, compiled=False),
+    "pytorch graph": pytorch_graph,
+    "jax.jit": jax_jit,
     "torch.compile": partial(pytorch, compiled=True),
 }
+OURS = ("ta.compile", "tensorad")
+
+
+def usual_engines(device: str) -> list[str]:
+    """Return all that run on the device, but for `torch.compile`, which takes long to start."""
+    left_out = {"torch.compile"} if device == "cuda" else {"torch.compile", "pytorch graph"}
+    return [name for name in ENGINES if name not in left_out]

@@ -1,36 +1,177 @@
-"""The workloads, and the numbers that every engine starts from."""
+"""The workloads: their sizes, and the numbers that every engine starts from.
 
-from dataclasses import dataclass
+A workload is one Adam step of a model in float32, and reading the loss. Weights have PyTorch's
+names and layouts.
+"""
+
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import pi, prod
 
 import numpy as np
 
 RATE = 1e-3
+VISCOSITY = 0.01 / pi  # of Burgers' equation
 
 
 @dataclass(frozen=True)
-class Mlp:
-    """One Adam step of a ReLU network with cross-entropy, in float32, and reading the loss."""
-
-    widths: tuple[int, ...]
+class Workload:
+    model: str
+    """A key of `RECIPES`."""
     batch: int
+    sizes: dict
+    """The keyword arguments of the recipe, and of the model in each framework."""
 
-    def weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return each layer's weight, as (outputs, inputs), and bias."""
-        rng = np.random.default_rng(0)
-        return [
-            tuple((rng.uniform(-1, 1, s) / n**0.5).astype(np.float32) for s in [(m, n), (m,)])
-            for n, m in pairwise(self.widths)
-        ]
+    def times(self, factor: int) -> "Workload":
+        """Return the same workload on a batch that is `factor` times as large."""
+        return replace(self, batch=self.batch * factor)
 
-    def batches(self, count: int = 16) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return the inputs and labels that the steps cycle through."""
-        rng = np.random.default_rng(1)
-        inputs = rng.standard_normal((count, self.batch, self.widths[0]), np.float32)
-        return list(zip(inputs, rng.integers(self.widths[-1], size=(count, self.batch))))
+    def weights(self) -> dict[str, np.ndarray]:
+        """Return the initial parameters, by name."""
+        return RECIPES[self.model](np.random.default_rng(0), self.batch, **self.sizes)[0]
 
+    def batches(self, count: int = 16) -> list[tuple[np.ndarray, ...]]:
+        """Return the arguments that the steps cycle through."""
+        _, draw = RECIPES[self.model](np.random.default_rng(1), self.batch, **self.sizes)
+        return [draw() for _ in range(count)]
+
+
+# A recipe returns the weights, and a function that draws a batch.
+
+
+def _uniform(rng, bound, shape):
+    return rng.uniform(-bound, bound, shape).astype(np.float32)
+
+
+def _normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def _layer(rng, name, outputs, *inputs):
+    bound = prod(inputs) ** -0.5
+    shapes = {"weight": (outputs, *inputs), "bias": (outputs,)}
+    return {f"{name}.{key}": _uniform(rng, bound, shape) for key, shape in shapes.items()}
+
+
+def _stack(rng, widths):
+    """Return the weights of the Sequential `layers`, which has an activation between any two."""
+    weights = {}
+    for number, (inputs, outputs) in enumerate(pairwise(widths)):
+        weights |= _layer(rng, f"layers.{2 * number}", outputs, inputs)
+    return weights
+
+
+def _norm(name, width):
+    ones = np.ones(width, np.float32)
+    return {f"{name}.weight": ones, f"{name}.bias": np.zeros_like(ones)}
+
+
+def _mlp(rng, batch, widths):
+    def draw():
+        return _normal(rng, batch, widths[0]), rng.integers(widths[-1], size=batch)
+
+    return _stack(rng, widths), draw
+
+
+def _cnn(rng, batch, side, channels, classes):
+    def draw():
+        return _normal(rng, batch, channels[0], side, side), rng.integers(classes, size=batch)
+
+    weights = {}
+    for number, (inputs, outputs) in enumerate(pairwise(channels)):
+        weights |= _layer(rng, f"layers.{3 * number}", outputs, inputs, 3, 3)
+    return weights | _layer(rng, "head", classes, features(side, channels)), draw
+
+
+def features(side, channels):
+    """Return how many numbers are left of an image after each convolution and its pooling."""
+    return channels[-1] * (side >> (len(channels) - 1)) ** 2
+
+
+def _lstm(rng, batch, steps, inputs, hidden, classes):
+    def draw():
+        return _normal(rng, steps, batch, inputs), rng.integers(classes, size=batch)
+
+    shapes = cell_shapes(inputs, hidden)
+    cell = {f"cell.{name}": _uniform(rng, hidden**-0.5, shape) for name, shape in shapes.items()}
+    return cell | _layer(rng, "head", classes, hidden), draw
+
+
+def cell_shapes(inputs, hidden):
+    """Return the parameters of `nn.LSTM`. Adam moves both of its biases, so every cell has two."""
+    shapes = {"weight_ih": (inputs,), "weight_hh": (hidden,), "bias_ih": (), "bias_hh": ()}
+    return {f"{name}_l0": (4 * hidden, *shape) for name, shape in shapes.items()}
+
+
+def _transformer(rng, batch, blocks, width, heads, hidden, length, vocabulary):
+    def draw():
+        tokens = rng.integers(vocabulary, size=(batch, length + 1))
+        return tokens[:, :-1].copy(), tokens[:, 1:].flatten()
+
+    weights = {
+        "tokens.weight": _normal(rng, vocabulary, width),
+        "positions": _normal(rng, length, width),
+    }
+    for block in (f"blocks.{number}" for number in range(blocks)):
+        weights |= _norm(f"{block}.norm1", width) | _norm(f"{block}.norm2", width)
+        weights |= _layer(rng, f"{block}.qkv", 3 * width, width)
+        weights |= _layer(rng, f"{block}.out", width, width)
+        weights |= _layer(rng, f"{block}.mlp.0", hidden, width)
+        weights |= _layer(rng, f"{block}.mlp.2", width, hidden)
+    return weights | _norm("norm", width) | _layer(rng, "head", vocabulary, width), draw
+
+
+def _pinn(rng, batch, widths):
+    return _stack(rng, widths), lambda: (_uniform(rng, 1, (batch, 2)),)  # each point is (t, x)
+
+
+def _ode(rng, batch, widths, steps):
+    def draw():
+        return _normal(rng, batch, widths[0]), _normal(rng, batch, widths[0])
+
+    return _stack(rng, widths), draw
+
+
+def runge_kutta(field, y, dt):
+    """Take one classical step. Operators are all that it needs, so it serves every framework."""
+    k1 = field(y)
+    k2 = field(y + dt / 2 * k1)
+    k3 = field(y + dt / 2 * k2)
+    k4 = field(y + dt * k3)
+    return y + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def burgers_loss(jvp, u, points, along_t, along_x):
+    """Return the mean squared residual of Burgers' equation, by the `jvp` of any framework."""
+    _, u_t = jvp(u, (points,), (along_t,))
+    (value, u_x), (_, u_xx) = jvp(lambda p: jvp(u, (p,), (along_x,)), (points,), (along_x,))
+    return ((u_t + value * u_x - VISCOSITY * u_xx) ** 2).mean()
+
+
+def directions(batch):
+    """Return `along_t` and `along_x`."""
+    return [np.tile(row, (batch, 1)) for row in np.eye(2, dtype=np.float32)]
+
+
+RECIPES = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "lstm": _lstm,
+    "transformer": _transformer,
+    "pinn": _pinn,
+    "ode": _ode,
+}
 
 WORKLOADS = {
-    "mlp-small": Mlp((64, 128, 10), batch=32),
-    "mlp": Mlp((784, 256, 128, 10), batch=128),
+    "mlp-small": Workload("mlp", 32, {"widths": (64, 128, 10)}),
+    "mlp": Workload("mlp", 128, {"widths": (784, 256, 128, 10)}),
+    "cnn": Workload("cnn", 64, {"side": 28, "channels": (1, 16, 32), "classes": 10}),
+    "lstm": Workload("lstm", 16, {"steps": 50, "inputs": 32, "hidden": 64, "classes": 10}),
+    "transformer": Workload(
+        "transformer",
+        16,
+        {"blocks": 2, "width": 64, "heads": 4, "hidden": 256, "length": 64, "vocabulary": 96},
+    ),
+    "pinn": Workload("pinn", 2048, {"widths": (2, 32, 32, 32, 32, 1)}),
+    "ode": Workload("ode", 16, {"widths": (2, 32, 2), "steps": 100}),
 }

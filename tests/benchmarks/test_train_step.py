@@ -1,27 +1,134 @@
-"""The training benchmark."""
+"""The training benchmark: every engine computes the same thing, and only then is it timed."""
 
 import json
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from math import inf, nan
+from unittest.mock import Mock
 
+import engines
 import pytest
+import steps
+import train_step
+from contest import Entrant
+from workloads import RECIPES, WORKLOADS
 
-from tests.test_product import ROOT, run
+from tests.benchmarks.tiny import TINY
 from tests.tools import installed_torch
 
 
-def test_the_benchmark_compares_losses_before_it_reports(tmp_path, monkeypatch):
-    installed_torch()
+@pytest.fixture(autouse=True)
+def peer(monkeypatch):
+    """PyTorch, with the settings that an engine changes put back afterwards."""
+    torch = installed_torch()
+    for name in ("allow_tf32", "benchmark"):
+        monkeypatch.setattr(torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+    return torch
+
+
+@cache
+def losses(model, engine):
+    """One batch thrice, so that the later losses show little but the updates."""
+    step, put = engines.ENGINES[engine](TINY[model], "cpu")
+    first, second = TINY[model].batches(2)
+    return [step(*map(put, batch)) for batch in (first, first, first, second)]
+
+
+@pytest.mark.parametrize("engine", ["tensorad", "ta.compile", "jax.jit"])
+@pytest.mark.parametrize("model", RECIPES)
+def test_an_engine_trains_as_pytorch_does(model, engine):
+    if engine == "jax.jit":
+        pytest.importorskip("jax")
+    expected = losses(model, "pytorch")
+    assert expected[2] < (1 - 1e-3) * expected[0]
+    assert losses(model, engine) == pytest.approx(expected, rel=2e-5)
+
+
+@pytest.fixture
+def graphs_on_the_cpu(peer, monkeypatch):
+    """Imitate a CUDA graph: a capture changes no tensor, and a replay runs no Python of ours."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Graph(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.calls = []
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert function is not peer.ops.aten._local_scalar_dense.default  # it would wait
+            if not function._schema.is_mutable:
+                out = function(*args, **kwargs)
+            else:
+                out = args[0] if function._schema.returns else None
+            if function.namespace == "aten":
+                self.calls.append((function, args, kwargs, out))
+            return out
+
+        def replay(self):
+            with peer.no_grad():
+                for function, args, kwargs, out in self.calls:
+                    new = function(*args, **kwargs)
+                    if not function.is_view:
+                        for target, value in zip(tree_leaves(out), tree_leaves(new)):
+                            if target is not None and target.data_ptr() != value.data_ptr():
+                                target.data.copy_(value)
+
+    @contextmanager
+    def capturing(graph):
+        with graph:
+            yield
+
+    monkeypatch.setattr(peer.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(peer.cuda, "graph", capturing)
+    monkeypatch.setattr(peer.cuda, "stream", nullcontext)
+    stream = Mock(peer.cuda.Stream)
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(peer.cuda, name, lambda: stream)
+
+
+@pytest.mark.usefixtures("graphs_on_the_cpu")
+@pytest.mark.parametrize("model", ["mlp", "ode"])
+def test_the_warm_up_of_a_graph_leaves_no_trace(model):
+    assert losses(model, "pytorch graph") == pytest.approx(losses(model, "pytorch"), rel=1e-6)
+
+
+def test_a_larger_batch_keeps_the_weights():
+    for workload in WORKLOADS.values():
+        larger = workload.times(2)
+        assert larger.batches(1)[0][0].size == 2 * workload.batches(1)[0][0].size
+        for ours, theirs in zip(workload.weights().values(), larger.weights().values()):
+            assert ours.dtype == "float32" and (ours == theirs).all()
+
+
+def timed(*losses, ms=1.0):
+    return Entrant([], first={"losses": list(losses), "first_three_s": 1}, turns=[{"step_ms": ms}])
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(1.002, 1), (nan, 1), (nan, nan), (inf, inf)])
+def test_a_step_with_other_losses_gets_no_time(ours, theirs):
+    summary = steps.summarise([{"tensorad": timed(3, 2, ours), "pytorch": timed(3, 2, theirs)}])
+    assert list(summary["tensorad"]) == ["error"]
+    assert not train_step.ratios(summary)
+
+
+def test_a_step_that_no_peer_confirms_gets_no_time():
+    summary = steps.summarise([{"tensorad": timed(3, 2, 1), "ta.compile": timed(3, 2, 1)}])
+    assert [list(row) for row in summary.values()] == [["not_run"]] * 2
+
+
+def test_the_compiled_step_is_set_against_the_fastest_peer():
+    times = {"ta.compile": 2, "tensorad": 1, "pytorch": 6, "jax.jit": 8}
+    summary = steps.summarise([{name: timed(3, 2, 1, ms=ms) for name, ms in times.items()}])
+    assert list(train_step.ratios(summary).values()) == [3, 4, 1, 6]
+
+
+def test_the_command_reports_in_json_and_in_a_table(monkeypatch, capsys):
     options = ["--workloads", "mlp-small", "--engines", "tensorad", "pytorch", "--json"]
-    done = run(ROOT / "benchmarks/train_step.py", *options, "--rounds=1", "--turns=1", cwd=tmp_path)
-    engines = json.loads(done.stdout)["workloads"]["mlp-small"]["engines"]
-    assert engines["tensorad"]["losses"] == pytest.approx(engines["pytorch"]["losses"], rel=1e-5)
-
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from train_step import summarise
-
-    def timed(*losses):
-        return {"losses": list(losses), "first_three_s": 1, "turns_ms": [1]}
-
-    for wrong in (1.002, float("nan")):
-        report = summarise([{"tensorad": timed(3, 2, wrong), "pytorch": timed(3, 2, 1)}])
-        assert "losses" in report["engines"]["tensorad"]["error"]
-        assert not report["ratios"]
+    monkeypatch.setattr("sys.argv", ["train_step.py", *options, "--rounds=1", "--turns=1"])
+    assert train_step.main() == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = report["workloads"]["mlp-small"]["engines"]
+    assert rows["tensorad"]["losses"] == pytest.approx(rows["pytorch"]["losses"], rel=1e-5)
+    train_step.print_table(report)
+    assert f"{rows['pytorch']['step_ms']:.3f}" in capsys.readouterr().out
