@@ -9,9 +9,16 @@ import pytest
 import tensorad as ta
 from tensorad import nn, optim
 from tensorad._core.tree import flatten
+from tests.compiler.support import counts
 
 each_optimizer = pytest.mark.parametrize(
-    "make", [lambda p: optim.SGD(p, 0.1, momentum=0.9), lambda p: optim.Adam(p, 0.1)]
+    "make",
+    [
+        lambda p: optim.SGD(p, 0.1, momentum=0.9, dampening=0.5),
+        lambda p: optim.AdamW(p, 0.1, amsgrad=True),
+        lambda p: optim.RMSprop(p, 0.1, momentum=0.5),
+    ],
+    ids=["SGD", "AdamW", "RMSprop"],
 )
 
 
@@ -147,9 +154,139 @@ def test_a_clone_trains_on_by_itself(make, clone):
         (lambda w: optim.SGD([w], lr=np.nan), ValueError),
         (lambda w: optim.SGD([w], nesterov=True), ValueError),
         (lambda w: optim.Adam([w], betas=(0.9, 1)), ValueError),
+        (lambda w: optim.Adam([w], betas=(1, 0.9)), ValueError),
+        (lambda w: optim.Adam([w], betas=0.9), ValueError),
+        (lambda w: optim.SGD([w], lr="0.1"), TypeError),
+        (lambda w: optim.SGD([w], momentum=-1), ValueError),
+        (lambda w: optim.SGD([{"params": {w}}]), TypeError),
+        (lambda w: optim.SGD([{"params": [("w", w)]}, {"params": leaves(1.0)}]), ValueError),
+        (lambda w: optim.RMSprop([w], alpha=-1), ValueError),
         (lambda w: optim.Adam([w], differentiable=True), NotImplementedError),
     ],
 )
 def test_bad_arguments(build, error):
-    with pytest.raises(error, match=r"SGD|Adam|lr"):
+    with pytest.raises(error, match=r"SGD|Adam|RMSprop|lr|betas|momentum"):
         build(*leaves(1.0))
+
+
+@pytest.mark.parametrize("rate", [-1, np.nan, np.float32(-1), ta.tensor(-1.0)])
+def test_a_bad_rate_is_refused_as_it_is_set(rate):
+    optimizer = optim.SGD(leaves(1.0), 0.5)
+    with pytest.raises(ValueError, match="not negative"):
+        optimizer.lr = rate
+    assert optimizer.lr == 0.5
+
+
+def test_a_failed_load_lists_every_fault():
+    optimizer = optim.Adam(leaves(1.0, 2.0))
+    step(optimizer)
+    saved = optimizer.state_dict()
+    saved["state"][0].update(other=saved["state"][0].pop("exp_avg"), step="one")
+    saved["state"][1].update(exp_avg_sq=np.ones(3))
+    saved["state"][7] = {}
+    saved["param_groups"][0]["lr"] = -1
+    with pytest.raises(ValueError) as raised:
+        optimizer.load_state_dict(saved)
+    for fault in (
+        "group 0: lr",
+        "parameter 0: exp_avg is missing",
+        "parameter 0: other is unexpected",
+        "parameter 0: step",
+        "parameter 1: exp_avg_sq has shape (3,), expected (1,)",
+        "parameter 7 is in no group",
+    ):
+        assert fault in str(raised.value)
+
+
+@each_optimizer
+def test_a_state_from_before_the_first_step_starts_afresh(make, tmp_path):
+    (w,) = leaves(1.0)
+    optimizer = make([w])
+    ta.save(optimizer.state_dict(), tmp_path / "state")
+    assert optimizer.state_dict()["state"] == {}
+    step(optimizer)
+    first, w.data = w.item(), [1.0]
+    optimizer.load_state_dict(ta.load(tmp_path / "state"))
+    step(optimizer)
+    assert w.item() == first
+
+
+def test_named_parameters_and_the_repr():
+    optimizer = optim.SGD(nn.Linear(1, 1).named_parameters(), 0.5, momentum=0.25)
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["weight", "bias"]
+    assert repr(optimizer).splitlines() == [
+        "SGD (",
+        "Parameter Group 0",
+        "    dampening: 0.0",
+        "    lr: 0.5",
+        "    maximize: False",
+        "    momentum: 0.25",
+        "    nesterov: False",
+        "    param_names: ['weight', 'bias']",
+        "    weight_decay: 0.0",
+        ")",
+    ]
+
+
+class Lion(optim.Optimizer):
+    """As one is written for PyTorch."""
+
+    def __init__(self, params, lr=0.1, betas=(0.9, 0.99)):
+        super().__init__(params, {"lr": lr, "betas": betas})
+
+    @ta.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for p in group["params"]:
+                state = self.state[p]
+                if len(state) == 0:
+                    state["exp_avg"], state["notes"] = ta.zeros_like(p), ["any", 1]
+                p -= group["lr"] * ta.tanh(beta1 * state["exp_avg"] + (1 - beta1) * p.grad)
+                state["exp_avg"] *= beta2
+                state["exp_avg"] += (1 - beta2) * p.grad
+
+
+def test_a_subclass_in_pytorchs_style_compiles_cycles_and_resumes(device):
+    def start():
+        (w,) = leaves(1.0)
+        optimizer = Lion([w])
+        cycle = optim.lr_scheduler.OneCycleLR(optimizer, 0.5, 10)
+        return w, optimizer, cycle, lambda: (step(optimizer), cycle.step())
+
+    w, optimizer, cycle, train = start()
+    train, expected, mean = ta.compile(train, backend="replay"), 1.0, 0.0
+    for _ in range(5):
+        rate, (beta, _) = optimizer.lr, optimizer.param_groups[0]["betas"]
+        move = rate * np.tanh(beta * mean + (1 - beta) * 2 * expected)
+        expected, mean = expected - move, 0.99 * mean + 0.01 * 2 * expected
+        train()
+    assert w.item() == pytest.approx(expected, rel=1e-12) and counts(train) == (1, 3, 1)
+
+    twin, twins_optimizer, twins_cycle, twins_train = start()
+    twins_optimizer.load_state_dict(optimizer.state_dict())
+    twins_cycle.load_state_dict(cycle.state_dict())
+    twin.data = w
+    train(), twins_train()
+    assert twin.item() == pytest.approx(w.item(), rel=1e-12)
+    assert twins_optimizer.state[twin]["notes"] == ["any", 1]
+
+
+def test_a_subclass_needs_no_rate():
+    assert dict(optim.Optimizer([ta.ones(1)], {}).state_dict()["param_groups"][0]) == {
+        "params": [0]
+    }
+
+
+@pytest.mark.emulated
+def test_one_group_may_span_devices(emulated_cuda):
+    params = [
+        ta.tensor([1.0], device=name, requires_grad=True) for name in ("cuda", "cpu", "cuda:1")
+    ]
+    optimizer = optim.SGD(params, 0.5, momentum=0.5)
+    for rate in (0.5, 0.25):
+        optimizer.lr = rate
+        for param in params:
+            param.grad = [1.0]
+        optimizer.step()
+    assert contents(params) == [[0.125]] * 3

@@ -154,3 +154,251 @@ def test_a_cycle_outside_the_compiled_step_records_nothing_anew(rule, device):
         expected = Run("cycle", rule=rule).history()
     assert_same(run.history(lambda _: (descend(), run.advance())), expected)
     assert counts(descend) == (1, STEPS - 1, 0)
+
+
+def test_a_lambda_follows_what_it_closes_over():
+    def history(wrap):
+        run, settings = Run(), {"warm": 4}
+        run.schedulers = [lr_scheduler.LambdaLR(run.opt, lambda n: min(1, n / settings["warm"]))]
+        step = wrap(run.step)
+        rows = run.history(step, range(3))
+        settings["warm"] = 100
+        return rows + run.history(step, range(3)), step
+
+    ours, step = history(ta.compile(backend="replay"))
+    assert_same(ours, history(lambda f: f)[0])
+    assert counts(step) == (2, 4, 0)
+
+
+class Stateful(lr_scheduler.LRScheduler):
+    calls = 0
+
+    def get_lr(self):
+        self.calls += 1
+        return [rate / self.calls for rate in self.base_lrs]
+
+
+def counting(opt):
+    seen = []
+    return lr_scheduler.LambdaLR(opt, lambda n: (seen.append(n), 1 / len(seen))[1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Stateful,
+        counting,
+        lambda opt: lr_scheduler.LambdaLR(opt, lambda n: 0.5 + opt.lr),
+    ],
+    ids=["attribute", "list", "rate"],
+)
+def test_a_schedule_with_other_state_runs_eagerly(make):
+    run, twin = Run(), Run()
+    run.schedulers, twin.schedulers = [make(run.opt)], [make(twin.opt)]
+    with pytest.warns(ta.CompileWarning):
+        assert_same(run.history(ta.compile(run.step, backend="replay")), twin.history())
+
+
+@pytest.mark.parametrize("base", ["StepLR", "OneCycleLR", "ReduceLROnPlateau"])
+def test_a_subclass_is_guarded_like_its_base(base):
+    arguments, change = {
+        "StepLR": ((1, 0.5), {"gamma": 0.9}),
+        "OneCycleLR": ((0.5, 20), {"_anneal_func_type": "linear"}),
+        "ReduceLROnPlateau": (("max", 0.5, 0), {"factor": 0.9}),
+    }[base]
+
+    def history(wrap):
+        run = Run()
+        run.takes_metric = base == "ReduceLROnPlateau"
+        run.schedulers = [type("Mine", (getattr(lr_scheduler, base),), {})(run.opt, *arguments)]
+        step = wrap(run.step)
+        rows = run.history(step, range(3))
+        vars(run.schedulers[0]).update(change)
+        return rows + run.history(step, range(3))
+
+    assert_same(history(ta.compile(backend="replay")), history(lambda f: f))
+
+
+def test_a_compiled_step_may_return_the_rate_and_give_its_loss_to_a_plateau(device):
+    def history(wrap):
+        run = Run("plateau of a maximum")
+
+        @wrap
+        def step():
+            run.step((run.params[0] ** 2).sum() * -1)
+            return run.schedulers[0].get_last_lr()
+
+        return [step() for _ in range(6)]
+
+    rates = history(ta.compile(backend="replay"))
+    assert rates == history(lambda f: f) and rates[-1] != rates[0]
+    assert type(rates[-1][0]) is float
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, ta.compile(backend="replay")], ids=["eager", "replay"]
+)
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda opt: lr_scheduler.OneCycleLR(opt, 1, 4, anneal_strategy="linear"), "has 4 steps"),
+        (lambda opt: lr_scheduler.LambdaLR(opt, lambda n: 1 - n / 4), "not negative"),
+        (lambda opt: lr_scheduler.LambdaLR(opt, lambda n: 1 if n < 5 else math.nan), "got nan"),
+    ],
+)
+def test_a_step_that_fails_changes_nothing(make, message, wrap):
+    run = Run()
+    run.schedulers = [make(run.opt)]
+    advance = wrap(run.advance)
+    for _ in range(4):
+        advance()
+    before = run.numbers()
+    with pytest.raises(ValueError, match=message):
+        advance()
+    assert run.numbers() == before and run.opt.lr >= 0
+
+
+@every_schedule
+@pytest.mark.parametrize("order", ["optimizer first", "scheduler first", "built after loading"])
+def test_a_saved_schedule_goes_on_bit_for_bit(name, order, tmp_path):
+    run, resumed = Run(name), Run(None if order == "built after loading" else name)
+    run.history(steps=range(5))
+    ta.save([part.state_dict() for part in (run.opt, *run.schedulers)], tmp_path / "state")
+    optimizer, *schedulers = ta.load(tmp_path / "state")
+    if order != "scheduler first":
+        resumed.opt.load_state_dict(optimizer)
+    if order == "built after loading":
+        resumed.schedulers = SCHEDULES[name](lr_scheduler, resumed.opt)
+        resumed.takes_metric = run.takes_metric
+    for scheduler, state in reversed(list(zip(resumed.schedulers, schedulers, strict=True))):
+        assert not any(isinstance(leaf, ta.Tensor) for leaf in flatten(state)[0])
+        scheduler.load_state_dict(state)
+    if order == "scheduler first":
+        resumed.opt.load_state_dict(optimizer)
+    for param, value in zip(resumed.params, run.params):
+        param.data = value
+    assert resumed.history(steps=range(5, STEPS)) == run.history(steps=range(5, STEPS))
+
+
+@every_schedule
+def test_pytorchs_state_loads(name):
+    ours, theirs = Run(name), Run(name, installed_torch())
+    theirs.history(steps=range(5))
+    for own, peer in zip((ours.opt, *ours.schedulers), (theirs.opt, *theirs.schedulers)):
+        own.load_state_dict(peer.state_dict())
+    for param, value in zip(ours.params, theirs.params):
+        param.data = value.detach().numpy()
+    assert_same(ours.history(steps=range(5, STEPS)), theirs.history(steps=range(5, STEPS)))
+
+
+@pytest.mark.parametrize("kind", ["StepLR", "ExponentialLR", "LinearLR", "CosineAnnealingLR"])
+def test_last_epoch_resumes_as_in_pytorch(kind):
+    def history(library):
+        run, argument = Run(library=library), 0.5 if kind[0] in "EL" else 9
+        make = getattr(library.optim.lr_scheduler, kind)
+        with pytest.raises(KeyError, match="initial_lr"):
+            make(run.opt, argument, last_epoch=2)
+        run.schedulers = [make(run.opt, argument)]
+        run.history(steps=range(3))
+        run.schedulers = [make(run.opt, argument, last_epoch=2)]
+        return run.history()
+
+    assert_same(history(ta), history(installed_torch()))
+
+
+@pytest.mark.parametrize("name", ["cycle", "lambda", "sequence", "plateau"])
+def test_loading_records_nothing_anew(name):
+    run = Run(name)
+    step = ta.compile(run.step, backend="replay")
+    step(1.0)
+    states = [(part, part.state_dict()) for part in (run.opt, *run.schedulers)]
+    for _ in range(3):
+        step(1.0)
+        for part, state in states:
+            part.load_state_dict(state)
+    assert counts(step) == (1, 3, 0) and run.schedulers[0].last_epoch == 1
+
+
+def test_a_failed_load_lists_every_fault_and_changes_nothing():
+    run = Run("step")
+    (scheduler,) = run.schedulers
+    state = scheduler.state_dict()
+    before = run.history()[-1]
+    state.update(other=state.pop("gamma"), base_lrs=[1], last_epoch="x", _last_lr=[1, -1])
+    with pytest.raises(ValueError) as raised:
+        scheduler.load_state_dict(state)
+    for fault in ("gamma is missing", "other is unex", "base_lrs has 1", "last_epoch", "_last_lr"):
+        assert fault in str(raised.value)
+    assert run.numbers() == before
+
+
+class Decay:
+    factor = 1.0
+
+    def __call__(self, epoch):
+        return self.factor**epoch
+
+
+def test_a_callable_objects_attributes_are_saved():
+    first, second = (lr_scheduler.LambdaLR(Run().opt, Decay()) for _ in range(2))
+    first.lr_lambdas[0].factor = 0.5
+    second.load_state_dict(first.state_dict())
+    second.step()
+    assert second.get_last_lr() == [0.05, 0.025]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("name", ["cycle", "sequence", "plateau"])
+def test_a_clone_goes_on_by_itself(name, clone, device):
+    run = Run(name)
+    run.history(steps=range(2))
+    assert clone(run).history(steps=range(2, 7)) == run.history(steps=range(2, 7))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", ["cycle", "lambda", "cosine"])
+def test_a_schedule_reads_nothing_from_the_device(name, emulated_cuda, monkeypatch):
+    with ta.device("cuda"), monkeypatch.context() as patch:
+        run = Run(name)
+        run.descend()
+        backend = run.params[0]._backend
+        for method in ("to_host", "from_host"):
+            patch.setattr(backend, method, lambda array: pytest.fail("a copy was made"))
+        run.advance()
+        run.opt.lr /= 2
+        run.opt.step()
+    (rate,) = run.opt.param_groups[0]._on(backend, ("lr",))
+    assert (str(rate.device), rate.item()) == ("cuda:0", run.opt.lr)
+
+
+@pytest.mark.parametrize(
+    ("make", "error"),
+    [
+        (lambda m, o: m.StepLR("opt", 1), TypeError),
+        (lambda m, o: m.StepLR(o, 0), ValueError),
+        (lambda m, o: m.StepLR(o, 2).step(3), NotImplementedError),
+        (lambda m, o: m.ExponentialLR(o, -1), ValueError),
+        (lambda m, o: m.LinearLR(o, 0), ValueError),
+        (lambda m, o: m.CosineAnnealingLR(o, 0), ValueError),
+        (lambda m, o: m.LambdaLR(o, 0.5), TypeError),
+        (lambda m, o: m.LambdaLR(o, [abs]), ValueError),
+        (lambda m, o: m.OneCycleLR(o, 1), ValueError),
+        (lambda m, o: m.OneCycleLR(o, -1, 9), ValueError),
+        (lambda m, o: m.OneCycleLR(o, 1, 9, max_momentum=1), ValueError),
+        (lambda m, o: m.OneCycleLR(o, 1, 9, anneal_strategy="step"), ValueError),
+        (lambda m, o: m.OneCycleLR(optim.LBFGS([ta.ones(1)]), 1, 9), ValueError),
+        (lambda m, o: m.ReduceLROnPlateau(o, "up"), ValueError),
+        (lambda m, o: m.ReduceLROnPlateau(o, factor=1), ValueError),
+        (lambda m, o: m.ReduceLROnPlateau(o).step([1, 2]), TypeError),
+        (lambda m, o: m.SequentialLR(o, [m.StepLR(o, 1)], [2]), ValueError),
+        (lambda m, o: m.SequentialLR(o, [m.StepLR(Run().opt, 1)], []), ValueError),
+        (lambda m, o: m.SequentialLR(o, [m.ReduceLROnPlateau(o)], []), TypeError),
+        (lambda m, o: m.LRScheduler(o), NotImplementedError),
+    ],
+)
+def test_bad_arguments_leave_the_rates_alone(make, error):
+    run = Run()
+    before = run.numbers()
+    with pytest.raises(error, match=r"LR|lr|betas"):
+        make(lr_scheduler, run.opt)
+    assert run.numbers() == before
