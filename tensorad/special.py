@@ -245,8 +245,7 @@ def softmax(x: Any, axis: Axes | None = None) -> Tensor:
     x = _widened(x, dtype)
     is_fused = dtype.kind == "f" and axes and axes[-1] - axes[0] < len(axes)
     function: Any = _fused.softmax if is_fused else _fused.softmax.composite
-    with np.errstate(invalid="ignore", over="ignore"):
-        return cast(function(x, axes=axes), dtype)
+    return cast(function(x, axes=axes), dtype)
 
 
 def log_softmax(x: Any, axis: Axes | None = None) -> Tensor:

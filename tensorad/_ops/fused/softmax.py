@@ -28,9 +28,16 @@ _HELD = 4  # packs of a row, in each thread's registers: HELD in softmax.cu
 _WIDEST = 512  # threads to a row
 _ENOUGH_THREADS = 1 << 16  # to keep a large GPU's memory busy
 
+_quietly = np.errstate(all="ignore")  # infinities are ordinary input here
+
 
 def _total(x: Any, axes: Shape) -> Any:
     return summed(x, axes, keepdims=True)
+
+
+def _is_earlier(scores: Any) -> Array:
+    """Return where a key comes no later than the query."""
+    return np.tri(scores.shape[-2], scores.shape[-1], dtype=np.bool_)
 
 
 def peak_of(x: Tensor, axes: Shape) -> Tensor:
@@ -39,16 +46,19 @@ def peak_of(x: Tensor, axes: Shape) -> Tensor:
     return max_op(x, axes=axes, keepdims=True) if x.size else _total(x, axes)
 
 
+@_quietly
 def _softmax(x: Tensor, axes: Shape) -> Any:
     weights = exp(x - peak_of(x, axes))
     return weights / _total(weights, axes)
 
 
+@_quietly
 def _log_softmax(x: Tensor, axes: Shape) -> Any:
     shifted = x - peak_of(x, axes)
     return shifted - log(_total(exp(shifted), axes))
 
 
+@_quietly
 def _masked_softmax(scores: Tensor, *mask: Tensor, causal: bool) -> Any:
     """Return the softmax along the last axis of `scores + mask`, and zeros for a hidden row.
 
@@ -56,7 +66,7 @@ def _masked_softmax(scores: Tensor, *mask: Tensor, causal: bool) -> Any:
     """
     x, axes = total(scores, *mask), (scores.ndim - 1,)
     if causal:
-        x = select(np.tri(x.shape[-2], x.shape[-1], dtype=bool), x, -np.inf)
+        x = select(_is_earlier(x), x, -np.inf)
     peak = peak_of(x, axes)
     weights = exp(x - select(peak == -np.inf, 0, peak))
     sums = _total(weights, axes)
@@ -75,35 +85,35 @@ def _peak_numpy(x: Array, axes: Shape) -> Array:
     return np.maximum.reduce(x, axes, keepdims=True, initial=-np.inf)
 
 
-@np.errstate(all="ignore")
+@_quietly
 def _softmax_numpy(x: Array, axes: Shape) -> Array:
     out = np.subtract(x, _peak_numpy(x, axes), empty_like(x))
     np.exp(out, out)
     return np.divide(out, np.add.reduce(out, axes, keepdims=True), out)
 
 
-@np.errstate(all="ignore")
+@_quietly
 def _log_softmax_numpy(x: Array, axes: Shape) -> Array:
     out = np.subtract(x, _peak_numpy(x, axes), empty_like(x))
     sums = np.add.reduce(np.exp(out, empty_like(x)), axes, keepdims=True)
     return np.subtract(out, np.log(sums), out)
 
 
-@np.errstate(all="ignore")
+@_quietly
 def _masked_softmax_numpy(scores: Array, *mask: Array, causal: bool) -> Array:
     x, out = scores, empty_like(scores)
     if mask:
         x = np.add(x, mask[0], out)
     if causal:  # fmin passes over a NaN, so it selects, and much faster than a masked copy
         nan, lowest = np.array([np.nan, -np.inf], x.dtype)
-        x = np.fmin(x, np.where(np.tri(*x.shape[-2:], dtype=bool), nan, lowest), out)
+        x = np.fmin(x, np.where(_is_earlier(x), nan, lowest), out)
     peak = np.maximum.reduce(x, -1, keepdims=True, initial=np.finfo(x.dtype).min)
     np.exp(np.subtract(x, peak, out), out)
     sums = np.add.reduce(out, -1, keepdims=True)  # 0 for a hidden row, and else at least 1
     return np.divide(out, np.maximum(sums, 1), out)
 
 
-@np.errstate(all="ignore")
+@_quietly
 def _softmax_adjoint_numpy(g: Array, out: Array, axes: Shape) -> Array:
     if axes == (out.ndim - 1,):
         means = np.vecdot(g, out)[..., None]
@@ -114,7 +124,7 @@ def _softmax_adjoint_numpy(g: Array, out: Array, axes: Shape) -> Array:
     return scaled(np.subtract(g, means, empty_like(out)), out)
 
 
-@np.errstate(all="ignore")
+@_quietly
 def _log_softmax_adjoint_numpy(g: Array, out: Array, axes: Shape) -> Array:
     part = scaled(np.add.reduce(g, axes, keepdims=True), np.exp(out, empty_like(out)))
     return np.subtract(g, part, part)

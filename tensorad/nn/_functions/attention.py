@@ -140,7 +140,13 @@ def scaled_dot_product_attention(
         )
     if enable_gqa:
         k, v = _shared_heads(k, q.shape[-3]), _shared_heads(v, q.shape[-3])
-    stack = broadcast_shapes(f"{_NAME}'s leading axes", [x.shape[:-2] for x in (q, k, v)])
+    try:
+        stack = broadcast_shapes(_NAME, [x.shape[:-2] for x in (q, k, v)])
+    except ValueError:
+        raise ValueError(
+            f"{_NAME}: the leading axes of {q.shape}, {k.shape} and {v.shape} do not broadcast. "
+            "If query heads share keys in groups, pass enable_gqa=True."
+        ) from None
     operands = [expanded(q, stack + q.shape[-2:]), k, v]
     if attn_mask is not None:
         operands.append(_fitted_mask(attn_mask, q, (*stack, q.shape[-2], k.shape[-2])))
