@@ -24,7 +24,6 @@ from functools import cached_property, lru_cache, partial, partialmethod
 from operator import attrgetter, methodcaller
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -116,10 +115,7 @@ def _is_ours(kind: type) -> bool:
 def _names_used_by(kind: type) -> frozenset[str]:
     """Return the attributes that the methods of a trusted class may read on an instance."""
     methods = [getattr(member, "fget", member) for member in vars(kind).values()]
-    codes = [method.__code__ for method in methods if isinstance(method, FunctionType)]
-    for code in codes:  # it grows by the comprehensions and lambdas inside
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset(name for code in codes for name in code.co_names)
+    return frozenset(n for m in methods if isinstance(m, FunctionType) for n in m.__code__.co_names)
 
 
 class _Namespace(NamedTuple):

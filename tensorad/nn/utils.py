@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
+from functools import reduce
 from math import inf
 from typing import Any
 
 import numpy as np
 
-from tensorad._core.mode import no_grad
-from tensorad._core.tensor import Tensor
+from tensorad._backend.cpu import CPU
+from tensorad._backend.dtypes import FLOAT64
+from tensorad._core.mode import RAW, current_mode, no_grad
+from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops import elementwise
 from tensorad._ops.creation import as_tensor, zeros
 from tensorad._ops.pointwise import cast
@@ -38,19 +42,22 @@ def _gradients(name: str, parameters: Any, bound: str, value: Any) -> list[Tenso
     return list({id(grad): grad for grad in grads if grad is not None}.values())
 
 
-def _norm(grads: list[Tensor], order: float) -> Tensor:
-    """Return the norm of all elements together. Powers are summed in float64, where they fit."""
-    device, total = grads[0].device, None
-    for grad in grads:
-        if order == inf:
-            part = abs(grad).max() if grad.size else zeros((), grad.dtype, device=device)
-        else:
-            wide = cast(grad, np.dtype(np.float64))
-            part = (wide * wide if order == 2 else abs(wide) ** order).sum()
-        fold = elementwise.maximum if order == inf else elementwise.add
-        total = part.to(device) if total is None else fold(total, part.to(device))
-    assert total is not None
-    return total if order == inf else total ** (1 / order)
+def _norm(grads: list[Any], order: float) -> Any:
+    """Return the norm of tensors, or of raw arrays, taken together.
+
+    Powers are summed in float64, where they fit.
+    """
+    if order == inf:
+        return reduce(elementwise.maximum, [abs(grad).max() for grad in grads])
+    wide = [cast(grad, FLOAT64) for grad in grads]
+    powers = [(elementwise.multiply(x, x) if order == 2 else abs(x) ** order).sum() for x in wide]
+    return reduce(operator.add, powers) ** (1 / order)
+
+
+def _clipped(grads: list[Any], norm: Any, max_norm: Any) -> list[Any]:
+    factor = elementwise.minimum(max_norm / (norm + 1e-6), 1)
+    factors = {dtype: cast(factor, dtype) for dtype in {grad.dtype for grad in grads}}
+    return [elementwise.multiply(grad, factors[grad.dtype]) for grad in grads]
 
 
 def clip_grad_norm_(
@@ -75,19 +82,27 @@ def clip_grad_norm_(
     name, order = "clip_grad_norm_", float(norm_type)
     if not order > 0:
         raise ValueError(f"{name}: norm_type is {norm_type}, expected a positive number or inf.")
-    if not (grads := _gradients(name, parameters, "max_norm", max_norm)):
+    grads = [grad for grad in _gradients(name, parameters, "max_norm", max_norm) if grad.size]
+    if not grads:
         return zeros((), np.float32)
-    with no_grad(), np.errstate(all="ignore"):
-        norm = _norm(grads, order)
+    home, dtype = grads[0].device, np.result_type(*{grad.dtype for grad in grads})
+    is_raw = not (current_mode().readers or isinstance(max_norm, Tensor)) and all(
+        grad._backend is CPU and not (grad._view or grad._marks or grad._node) for grad in grads
+    )
+    with RAW if is_raw else no_grad(), np.errstate(all="ignore"):
+        values = [grad._value() if is_raw else grad.to(home) for grad in grads]
+        norm = _norm(values, order)
         if error_if_nonfinite and not elementwise.isfinite(norm):
             raise RuntimeError(
                 f"{name}: the gradients' norm is not finite, so they cannot be clipped. Find the "
                 "cause with ta.detect_anomaly(), or pass error_if_nonfinite=False."
             )
-        factor = elementwise.minimum(max_norm / (norm + 1e-6), 1)
-        for grad in grads:
-            grad *= cast(factor, grad.dtype).to(grad.device)
-        return cast(norm, np.result_type(*{grad.dtype for grad in grads}))
+        for grad, value in zip(grads, _clipped(values, norm, max_norm)):
+            if is_raw:
+                grad._replace(np.asarray(value))
+            else:
+                grad[...] = value.to(grad.device)
+        return wrap(np.asarray(norm, dtype), CPU) if is_raw else cast(norm, dtype)
 
 
 def clip_grad_value_(

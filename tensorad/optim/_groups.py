@@ -24,6 +24,10 @@ def checked_rate(value: Any) -> Any:
     return rate
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | int | np.number | np.ndarray | Tensor) and value is not True
+
+
 class ParamGroup(MutableMapping[str, Any]):
     """A group's parameters and options. It behaves as a dict.
 
@@ -45,7 +49,7 @@ class ParamGroup(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
             self._hold(key, checked_rate(value))
-        elif key == "momentum" and self._is_momentum(value):
+        elif key == "momentum" and _is_number(value):
             self._hold(key, self._checked_momentum(key, value))
         elif key == "betas" and isinstance(value, tuple | list | np.ndarray) and len(value):
             self._hold(key, self._checked_momentum(key, value[0]))
@@ -69,14 +73,6 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
-
-    def copy(self) -> dict[str, Any]:
-        """Return the items as a plain dict."""
-        return dict(self)
-
-    def _is_momentum(self, value: Any) -> bool:
-        """Whether a value of "momentum" is meant as one. To a user's rule it may be a switch."""
-        return type(value) is not bool and isinstance(value, float | int | np.number | Tensor)
 
     def _checked_momentum(self, key: str, value: Any) -> Any:
         return operand(key, value)
@@ -128,9 +124,6 @@ class ParamGroup(MutableMapping[str, Any]):
 
 class CheckedGroup(ParamGroup):
     """A group of one of our rules. A momentum is checked as it is set, since a replay does not."""
-
-    def _is_momentum(self, value: Any) -> bool:
-        return True
 
     def _checked_momentum(self, key: str, value: Any) -> Any:
         number = operand(key, value)

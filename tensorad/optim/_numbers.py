@@ -14,26 +14,11 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64
-from tensorad._compiler.errors import Unreplayable
-from tensorad._compiler.recorder import Recorder
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import current_mode
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops import elementwise
 from tensorad._ops.creation import constant, convert
-
-
-def recorder() -> Recorder | None:
-    """Return the compiler's recorder, if one is at work."""
-    return next((reader for reader in current_mode().readers if isinstance(reader, Recorder)), None)
-
-
-def refuse_recording(reason: str) -> None:
-    """Have a function that is being recorded undone, and called again eagerly."""
-    if reader := recorder():
-        reader.refusal = None
-        reader.refuse(reason)
-        raise Unreplayable
 
 
 def held(value: Any = 0.0) -> Tensor:

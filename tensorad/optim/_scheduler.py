@@ -13,19 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorad._autodiff.primitive import primitive
+from tensorad._core.mode import current_mode
 from tensorad._core.tensor import Tensor
 from tensorad.nn._arguments import refuse_unsupported
 from tensorad.optim._groups import SCHEDULED, checked_rate
-from tensorad.optim._numbers import (
-    Count,
-    Number,
-    Numbers,
-    operand,
-    pick,
-    recorder,
-    refuse_recording,
-    traced,
-)
+from tensorad.optim._numbers import Count, Number, Numbers, operand, pick, traced
 from tensorad.optim._optimizer import Optimizer, copied, refuse_faults
 
 _SETTINGS = "_group_settings"
@@ -78,7 +70,6 @@ class LRScheduler:
     _last_lr = Numbers()
     _is_initial = False
     _follows_epochs = True
-    _get_lr_called_within_step = True  # a `get_lr` that was written for PyTorch may ask
     _UNSAVED: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
@@ -136,8 +127,7 @@ class LRScheduler:
     def _advance(self, restart: Any) -> None:
         """Go on to the next epoch, or to epoch 0 where `restart` holds."""
         epoch, count = self._counts(restart)
-        if recorder():
-            rates = self._recorded_rates(epoch, count)
+        if current_mode().readers and (rates := self._recorded_rates(epoch, count)) is not None:
             self.last_epoch, self._step_count = epoch, count
         else:
             before = traced(vars(self)["last_epoch"]), traced(vars(self)["_step_count"])
@@ -159,8 +149,8 @@ class LRScheduler:
             group._hold("lr", rate)
         self._last_lr = rates
 
-    def _recorded_rates(self, epoch: Tensor, count: Tensor) -> list[Any]:
-        """Run `get_lr` as a primitive."""
+    def _recorded_rates(self, epoch: Tensor, count: Tensor) -> list[Tensor] | None:
+        """Run `get_lr` as a primitive, unless it changes more than the rates."""
         groups: list[Any] = self.optimizer.param_groups
         numbers = [
             {key: number for key in SCHEDULED if (number := group._held(key)) is not None}
@@ -168,10 +158,10 @@ class LRScheduler:
         ]
         last = vars(self).get("_last_lr", [])
         try:
-            return list(primitive(self._rates_from)(epoch, count, last, numbers))
+            rates = primitive(self._rates_from)(epoch, count, last, numbers)
         except _Impure:
-            refuse_recording(f"{type(self).__name__}.get_lr changes Python state")
-            raise
+            return None
+        return list(rates)
 
     def _rates_from(self, epoch: Any, count: Any, last: Any, numbers: Any) -> np.ndarray:
         """Return what `get_lr` gives on a twin, which has these arrays in place of our tensors."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from tensorad._core.tensor import Tensor
 from tensorad.nn._functions.linear import activated_linear
-from tensorad.nn._layers.activations import ReLU, Tanh
+from tensorad.nn._layers.activations import fused_name
 from tensorad.nn._layers.linear import Linear
 from tensorad.nn._module import Module, Parameter
 
@@ -220,20 +220,20 @@ class ParameterDict(_Dict):
         self.update(() if parameters is None else parameters)
 
 
-_FUSED_ACTIVATIONS: dict[type, str] = {ReLU: "relu", Tanh: "tanh"}
-_STOCK_FORWARD: dict[type, Any] = {layer: layer.forward for layer in (Linear, ReLU, Tanh)}
+_LINEAR_FORWARD = Linear.forward
 
 
 def _is_stock(layer: Module) -> bool:
-    """Whether `layer` is one of ours whose `forward` nobody has replaced or hooked."""
-    forward = getattr(layer.forward, "__func__", layer)
-    return forward is _STOCK_FORWARD.get(type(layer)) and not layer._hooks
+    """Whether `layer` is a `Linear` that nobody has changed or hooked."""
+    forward = getattr(layer.forward, "__func__", None)
+    return type(layer) is Linear and forward is _LINEAR_FORWARD and not layer._hooks
 
 
 class Sequential(_List):
     """Modules applied one after another, given in order or as a dict of names.
 
-    A `Linear` directly followed by `ReLU` or `Tanh` runs its bias and activation as one op.
+    A `Linear` directly followed by `ReLU`, `Tanh`, `GELU` or `SiLU` runs its bias and activation as
+    one op.
 
     Examples
     --------
@@ -258,8 +258,8 @@ class Sequential(_List):
         layers: list[Any] = list(self)[::-1]
         while layers:
             layer = layers.pop()
-            activation = _FUSED_ACTIVATIONS.get(type(layers[-1])) if layers else None
-            if activation and type(layer) is Linear and _is_stock(layer) and _is_stock(layers[-1]):
+            can_fuse = layers and _is_stock(layer) and not layers[-1]._hooks
+            if can_fuse and (activation := fused_name(layers[-1])):
                 layers.pop()
                 input = activated_linear(input, layer.weight, layer.bias, activation)
             else:
