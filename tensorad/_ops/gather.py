@@ -122,6 +122,17 @@ class _Gather(Linear):
         return self(root, *_with_example(size, indices, batched[1:]), layout=in_each(root, layout))
 
 
+def _has_long_rows(target: Array, value: Any, indices: Sequence[Array]) -> bool:
+    """Whether a loop over rows beats `np.add.at`, which is slow for each element of a row."""
+    return (
+        len(indices) == 1
+        and indices[0].ndim == 1
+        and getattr(value, "shape", None) == indices[0].shape + target.shape[1:]
+        and value.dtype == target.dtype
+        and value.size > 256 * len(value)
+    )
+
+
 class Scatter(Update):
     """Writes or adds operand 1 at the indices that follow it. The last write to a place wins."""
 
@@ -130,7 +141,10 @@ class Scatter(Update):
         layout, xp = params["layout"], backend.xp
         target = backend.window(root, layout)
         if self.adds:
-            if backend is CPU or root.dtype.kind != "c":
+            if backend is CPU and _has_long_rows(target, value, indices):
+                for place, row in zip(indices[0].tolist(), value):
+                    np.add(target[place], row, target[place])
+            elif backend is CPU or root.dtype.kind != "c":
                 xp.add.at(target, tuple(indices), value)
             else:  # CuPy has no atomic addition of complex numbers
                 xp.add.at(target.real, tuple(indices), value.real)

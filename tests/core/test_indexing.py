@@ -107,3 +107,9 @@ def test_changing_an_index_afterwards_leaves_the_gradient(device):
         index[:] = 1
         total.backward()
         assert x.grad.tolist() == [2, 0]
+
+
+def test_the_gradient_of_long_rows_adds_up_repeated_indices():
+    rows, weights = [2, 0, 2], np.random.default_rng(0).standard_normal((3, 300))
+    gradient = ta.grad(lambda x: (x.T[rows] * weights).sum())(np.zeros((300, 4)))
+    np.testing.assert_array_equal(gradient.numpy(), (np.eye(4)[:, rows] @ weights).T)
