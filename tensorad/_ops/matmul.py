@@ -33,7 +33,9 @@ class _Matmul(Bilinear):
         return (*batch, a.shape[-2], b.shape[-2 if transposed else -1]), a.dtype
 
     def compute(self, backend: Backend, out: Array, a: Array, b: Array, transposed: bool) -> None:
-        backend.xp.matmul(a, b.swapaxes(-1, -2) if transposed else b, out=out)
+        # For an outer product, NumPy's matmul has only a slow loop.
+        product = np.multiply if backend.xp is np and a.shape[-1] == 1 else backend.xp.matmul
+        product(a, b.swapaxes(-1, -2) if transposed else b, out=out)
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         a, b = operands
