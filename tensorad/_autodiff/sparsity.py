@@ -46,6 +46,12 @@ class _Flow(Reader):
         given = list(map(self.sets_of, operands))
         if all(sets is None for sets in given):
             return
+        if op.fused and op.composite is not None:  # its definition shows how elements flow
+            with switch(grad=False), np.errstate(all="ignore"):
+                defined = op.composite(*operands, **params)
+            for result, part in zip(results, defined if op.outputs > 1 else [defined]):
+                self.mark(result, self.sets_of(part))
+            return
         if op.overwrites:
             self.mark(operands[0], None)  # so that its sets, too, can be overwritten
         if isinstance(op, Elementwise):
