@@ -9,6 +9,9 @@
 // Traffic: each operand is read once and each result written once; what overlapping windows read
 // again comes from the cache. Accesses are single elements, as a shifted row has no alignment.
 
+// For a >= 0. Most strides and dilations are 1 or 2, and a division costs dozens of instructions.
+__device__ inline i64 quotient(i64 a, i64 step) { return step <= 2 ? a >> (step - 1) : a / step; }
+
 struct Range {
     i64 first, count;
 };
@@ -26,8 +29,9 @@ struct Axis {
     // The window that has this tap at `at`, or -1.
     __device__ i64 window_with(i64 tap, i64 at) const {
         const i64 start = at + padding - tap * dilation;
-        const i64 window = stride == 1 ? start : start / stride;
-        return start >= 0 && window * stride == start && window < windows ? window : -1;
+        if (start < 0) return -1;
+        const i64 window = quotient(start, stride);
+        return window * stride == start && window < windows ? window : -1;
     }
 
     // The taps of a window that lie within the axis, `dilation` apart.
@@ -37,9 +41,9 @@ struct Axis {
             return {first, ((window + 1) * size + windows - 1) / windows - first};
         }
         i64 first = place(window, 0), last = place(window, kernel - 1);
-        if (first < 0) first += (dilation - 1 - first) / dilation * dilation;
+        if (first < 0) first += quotient(dilation - 1 - first, dilation) * dilation;
         if (last >= size) last = size - 1;
-        return {first, (dilation == 1 ? last - first : (last - first) / dilation) + 1};
+        return {first, quotient(last - first, dilation) + 1};
     }
 
     // The windows that reach over `at`. Dilated ones may have no tap there.
@@ -48,8 +52,8 @@ struct Axis {
             const i64 first = at * windows / size;
             return {first, ((at + 1) * windows + size - 1) / size - first};
         }
-        const i64 beyond = at - place(0, kernel - 1), begun = (at + padding) / stride + 1;
-        const i64 first = beyond > 0 ? (beyond + stride - 1) / stride : 0;
+        const i64 beyond = at - place(0, kernel - 1), begun = quotient(at + padding, stride) + 1;
+        const i64 first = beyond > 0 ? quotient(beyond + stride - 1, stride) : 0;
         return {first, (begun < windows ? begun : windows) - first};
     }
 
@@ -164,7 +168,9 @@ extern "C" __global__ void max_pool(
         const i64 index = top + threadIdx.y;
         Winner best;
         if (index < size) {
-            visit_taps(index, down, across, [&](i64 plane, i64 at) { best.offer(x[plane + at], at); });
+            visit_taps(index, down, across, [&](i64 plane, i64 at) {
+                best.offer(x[plane + at], at);
+            });
         }
         for (int gap = blockDim.x / 2; gap > 0; gap /= 2) {
             const real value = __shfl_xor_sync(ALL_LANES, best.value, gap);
@@ -224,7 +230,8 @@ extern "C" __global__ void avg_pool_adjoint(
     real* d_x, const real* d_out, i64 size, i64 divisor, bool counts_padding, Table<i64> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
     sum_windows(d_x, size, down, across, [&](i64 window, i64 row, i64 column, i64) {
-        const i64 count = down.counted(row, counts_padding) * across.counted(column, counts_padding);
+        const i64 count =
+            down.counted(row, counts_padding) * across.counted(column, counts_padding);
         return d_out[window] / real(divisor ? divisor : count);
     });
 }

@@ -59,7 +59,7 @@ def _spans(axis: Axis, is_adjoint: bool) -> _Spans:
         ended = np.searchsorted(first + lengths, elements, "right")
         lengths = np.searchsorted(first, elements, "right") - ended
         size, first = axis.windows, np.minimum(ended, axis.windows - 1)
-    places = tap_table(first, lengths, 1)
+    places = tap_table(first, lengths)
     return _Spans(size, places, (np.arange(len(places))[:, None] < lengths)[..., None])
 
 

@@ -24,12 +24,20 @@ from tensorad._core.dispatch import overwrite
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import zeros
 from tensorad._ops.fused.grids import by_elements, require
-from tensorad._ops.fused.windows import Axes, Axis, LinearMap, launch_windows, sizes_of
+from tensorad._ops.fused.windows import (
+    Axes,
+    Axis,
+    LinearMap,
+    launch_windows,
+    pooled_zeros,
+    sizes_of,
+)
 from tensorad._ops.views import add_view, put_view, reshaped, view
 
 # Layouts here have six axes: image, channel, the two of the kernel, and the two of the plane.
 _TAPS, _PLANE = 2, 4
 _MERGED = (1, 2, 3, 0, 4, 5)
+_SHORT_RUN = 8  # NumPy would make a block of fewer adjacent taps its inner loop, and crawl
 
 
 class _Stage(NamedTuple):
@@ -48,6 +56,8 @@ def _blocks(axis: Axis) -> list[tuple[range, range]]:
     if (axis.kernel - 1) * axis.dilation < axis.stride:
         return [(taps, windows)]
     few_taps, few_windows = axis.stride // common, axis.dilation // common
+    if few_taps < _SHORT_RUN:
+        few_taps = 1
     by_taps = [(taps[at : at + few_taps], windows) for at in taps[::few_taps]]
     if len(by_taps) * few_windows <= axis.windows:
         return by_taps
@@ -145,9 +155,7 @@ def _fold(x: Tensor, **how: Any) -> Any:
 def _unfold_numpy(x: Array, **how: Any) -> Array:
     x = CPU.contiguous(x)
     for stage in _stages(**how):
-        result = CPU.empty((stage.target,), x.dtype)
-        if not stage.fills:
-            result.fill(0)
+        result = (CPU.empty if stage.fills else pooled_zeros)((stage.target,), x.dtype)
         for source, target in stage.copies:
             np.copyto(CPU.window(result, target), CPU.window(x, source))
         x = result
@@ -157,8 +165,7 @@ def _unfold_numpy(x: Array, **how: Any) -> Array:
 def _fold_numpy(x: Array, **how: Any) -> Array:
     x = CPU.contiguous(x)
     for stage in reversed(_stages(**how)):
-        result = CPU.empty((stage.source,), x.dtype)
-        result.fill(0)
+        result = pooled_zeros((stage.source,), x.dtype)
         for number, (source, target) in enumerate(stage.copies):
             sums, part = CPU.window(result, source), CPU.window(x, target)
             if number:

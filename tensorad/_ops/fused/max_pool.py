@@ -22,14 +22,16 @@ from tensorad._core.dispatch import overwrite
 from tensorad._core.node import Node
 from tensorad._core.op import OUTPUT, Spec
 from tensorad._core.tensor import Tensor, snapshot
-from tensorad._ops.creation import constant, stop_gradient, zeros
+from tensorad._ops.creation import constant, full, stop_gradient, zeros
 from tensorad._ops.elementwise import isnan, select
 from tensorad._ops.fused.base import Fused
 from tensorad._ops.fused.grids import by_elements, require
 from tensorad._ops.fused.windows import (
     Axes,
+    Axis,
     by_windows,
     launch_windows,
+    pooled_zeros,
     sizes_of,
     tap_table,
     windows_of,
@@ -37,16 +39,29 @@ from tensorad._ops.fused.windows import (
 from tensorad._ops.gather import gather, scatter_add
 from tensorad._ops.pointwise import cast
 from tensorad._ops.reduction import max_op
-from tensorad._ops.views import reshaped, view
+from tensorad._ops.views import put_view, reshaped, view
 
 
-@lru_cache(maxsize=32)
+_CHUNK = 1 << 19  # candidates that the NumPy form holds at a time, to stay in the cache
+
+
+def _taps(axis: Axis) -> np.ndarray:
+    """Return each tap's place, by tap and by window. One beyond an end takes the nearest's."""
+    first, lengths = axis.spans()
+    if not axis.kernel:
+        return tap_table(first, lengths)
+    starts = np.arange(axis.windows) * axis.stride - axis.padding
+    places = starts + np.arange(axis.kernel)[:, None] * axis.dilation
+    return places.clip(first, first + (lengths - 1) * axis.dilation)
+
+
+@lru_cache(maxsize=16)
 def _places(axes: Axes) -> np.ndarray:
-    """Return the index of each tap in its plane, by tap row and column, and window row and column.
+    """Return each tap's index in its plane, by tap row and column, and window row and column.
 
-    A tap beyond an end repeats one of the same window, so padding can never win.
+    They all name elements of their window, so padding can never win.
     """
-    rows, columns = [tap_table(*axis.spans(), axis.dilation) for axis in axes]
+    rows, columns = map(_taps, axes)
     return rows[:, None, :, None] * axes[1].size + columns[:, None, :]
 
 
@@ -62,12 +77,23 @@ def _picked(x: Tensor, indices: Tensor) -> Any:
     return gather(x, numbers, indices, layout=layout)
 
 
+def _framed(x: Tensor, axes: Axes) -> Tensor:
+    """Return `x` with -inf wherever a tap of regular windows lies beyond an end."""
+    sides = [max(axis.extent, axis.padding + axis.size) for axis in axes]
+    frame = full((*x.shape[:2], *sides), -np.inf, x.dtype, device=x.device)
+    corner = axes[0].padding * sides[1] + axes[1].padding
+    overwrite(put_view, frame, x, layout=Layout(x.shape, contiguous(frame.shape).strides, corner))
+    return snapshot(frame)
+
+
 def _candidates(x: Tensor, axes: Axes) -> Any:
-    """Return the elements at `_places` of each plane. They may overlap, so have no derivative."""
-    x, places = stop_gradient(x), _places(axes)
-    if not all(axis.kernel and not axis.is_padded for axis in axes):
+    """Return the taps of each plane, as `_places` does. They may overlap, so have no derivative."""
+    x, places, (down, across) = stop_gradient(x), _places(axes), axes
+    if not (down.kernel and across.kernel):
         return _picked(x, constant(places[None, None], x._backend))
-    (down, across), (*lead, row, _) = axes, contiguous(x.shape).strides
+    if down.is_padded or across.is_padded:
+        x = _framed(x, axes)
+    *lead, row, _ = contiguous(x.shape).strides
     steps = (down.dilation * row, across.dilation, down.stride * row, across.stride)
     return view(x, layout=Layout((*x.shape[:2], *places.shape), (*lead, *steps)))
 
@@ -98,23 +124,26 @@ def _max_pool_specs(x: Array, axes: Axes) -> tuple[Spec, Spec]:
 def _max_pool_numpy(x: Array, axes: Axes) -> list[Array]:
     planes, area, windows = prod(x.shape[:2]), prod(sizes_of(axes)), prod(windows_of(axes))
     places, small = _places(axes).reshape(-1, windows), np.min_scalar_type(2 * area)
-    out, indices = results = [CPU.empty(*spec) for spec in _max_pool_specs(x, axes)]
-    candidates = CPU.empty((planes, *places.shape), x.dtype)
-    CPU.contiguous(x).reshape(planes, area).take(places, 1, candidates, "wrap")
-    largest = out.reshape(planes, 1, windows)
-    np.maximum.reduce(candidates, 1, None, largest, keepdims=True)
-    ranks = np.equal(candidates, largest, CPU.empty(candidates.shape, small))
-    ranks *= (area - places).astype(small)
-    if np.isnan(out.min(initial=0)):
-        np.copyto(ranks, (area + places).astype(small), where=np.isnan(candidates))
-    np.maximum.reduce(ranks, 1, small, indices.reshape(planes, windows))
-    np.abs(np.subtract(indices, area, indices), indices)
+    results = [CPU.empty(*spec) for spec in _max_pool_specs(x, axes)]
+    out, indices = [result.reshape(planes, 1, windows) for result in results]
+    x, tie_ranks = CPU.contiguous(x).reshape(planes, area), (area - places).astype(small)
+    count = max(_CHUNK // places.size, 1)
+    for start in range(0, planes, count):
+        part = slice(start, start + count)
+        candidates = CPU.empty((len(x[part]), *places.shape), x.dtype)
+        x[part].take(places, 1, candidates, "wrap")
+        largest = np.maximum.reduce(candidates, 1, None, out[part], keepdims=True)
+        ranks = np.equal(candidates, largest, CPU.empty(candidates.shape, small))
+        ranks *= tie_ranks
+        if np.isnan(largest.min()):
+            np.copyto(ranks, (area + places).astype(small), where=np.isnan(candidates))
+        np.subtract(ranks.max(1, keepdims=True), area, indices[part], dtype=INDEX)
+    np.abs(indices, indices)
     return results
 
 
 def _max_pool_adjoint_numpy(g: Array, indices: Array, axes: Axes) -> Array:
-    out = CPU.empty((*g.shape[:2], *sizes_of(axes)), g.dtype)
-    out.fill(0)
+    out = pooled_zeros((*g.shape[:2], *sizes_of(axes)), g.dtype)
     starts = np.arange(0, out.size, prod(sizes_of(axes))).reshape(*g.shape[:2], 1, 1)
     places = np.add(indices, starts, CPU.empty(g.shape, INDEX))
     np.add.at(out.ravel(), places.ravel(), CPU.contiguous(g).ravel())

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.cuda_launch import WARP, Dimensions
+from tensorad._backend.dtypes import DType
+from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
 from tensorad._ops.fused.base import Fused
@@ -69,10 +72,17 @@ def windows_of(axes: Sequence[Axis]) -> tuple[int, ...]:
     return tuple([axis.windows for axis in axes])
 
 
-def tap_table(first: np.ndarray, lengths: np.ndarray, step: int) -> np.ndarray:
+def tap_table(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return the places of spans, by tap and by span. A short span repeats its last place."""
     taps = np.arange(max(lengths.max(), 1))[:, None]
-    return first + np.minimum(taps, np.maximum(lengths - 1, 0)) * step
+    return first + np.minimum(taps, np.maximum(lengths - 1, 0))
+
+
+def pooled_zeros(shape: Shape, dtype: DType) -> Array:
+    """Return a NumPy array of zeros, from the pool unless it is tiny."""
+    array = CPU.empty(shape, dtype)
+    array.fill(0)
+    return array
 
 
 class LinearMap(Fused):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Shape, contiguous
 from tensorad._core.tensor import Tensor
 from tensorad._ops.fused.columns import columns_shape, fold, unfold
@@ -25,6 +26,8 @@ from tensorad.nn._functions.padding import pad
 from tensorad.nn._functions.resizing import interpolate
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "interpolate", "pad"]
+
+_FEWEST_WINDOWS = 64  # of an image that is worth a product of its own
 
 
 def conv1d(
@@ -172,14 +175,16 @@ class _Product:
     """How a convolution's product is laid out, between the columns and the channels at each window.
 
     There is one for each image where images are large: the result is then in order as it is. For
-    small images, a gradient of the weight for each would outweigh them, so they are `merged`.
+    small images, a gradient of the weight for each would outweigh them, so they are `merged`. So
+    are groups on a GPU, since cuBLAS takes a stack of matrices along one axis only.
     """
 
     def __init__(self, images: int, weight: Tensor, groups: int, axes: Sequence[Axis]) -> None:
         self._images, self._groups, self._windows = images, groups, prod(windows_of(axes))
         self._height, self._width = weight.shape[0] // groups, prod(weight.shape[1:])
         self.weight = reshaped(weight, self._stack(self._height, self._width))
-        self.merged = images > 1 and self._windows < max(min(self._height, self._width) * 2, 64)
+        is_small = self._windows < max(2 * min(self._height, self._width), _FEWEST_WINDOWS)
+        self.merged = images > 1 and (is_small or (groups > 1 and weight._backend is not CPU))
         self._is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in axes)
         lead = images, weight.shape[1] * groups
         self._how: dict[str, Any] = {"lead": lead, "axes": both_axes(axes), "merged": self.merged}

@@ -12,7 +12,7 @@ import numpy as np
 from tensorad._core.tensor import Tensor
 from tensorad._ops.fused.avg_pool import avg_pool
 from tensorad._ops.fused.max_pool import max_pool
-from tensorad._ops.fused.windows import Axis, windows_of
+from tensorad._ops.fused.windows import UNIT, Axis, windows_of
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import reshaped
 from tensorad.nn._arguments import floating_operands
@@ -254,6 +254,9 @@ def _largest(x: Tensor, axes: list[Axis], return_indices: bool) -> Any:
 
 def _average(x: Tensor, axes: list[Axis], divisor: int = 0, counts_padding: bool = False) -> Tensor:
     wide = cast(x, np.promote_types(x.dtype, np.float32))  # a sum would overflow float16
-    how = {"axes": both_axes(axes), "divisor": divisor, "counts_padding": bool(counts_padding)}
-    out = avg_pool(as_images(wide, len(axes)), **how)
+    images, pair = as_images(wide, len(axes)), both_axes(axes)
+    if all(axis.windows == 1 and axis.kernel == axis.size and not axis.padding for axis in pair):
+        area = pair[0].size * pair[1].size  # a whole plane is one run
+        images, pair = reshaped(images, (*images.shape[:2], 1, area)), (UNIT, Axis(area, 1, area))
+    out = avg_pool(images, axes=pair, divisor=divisor, counts_padding=bool(counts_padding))
     return cast(reshaped(out, x.shape[: -len(axes)] + windows_of(axes)), x.dtype)

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.dtypes import INDEX
-from tensorad._backend.layout import Layout, Shape, contiguous
+from tensorad._backend.layout import Shape, contiguous
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor, constant, copy_of
 from tensorad._ops.families import total
+from tensorad._ops.fused.avg_pool import avg_pool_adjoint
+from tensorad._ops.fused.windows import Axis
 from tensorad._ops.gather import gather
 from tensorad._ops.pointwise import cast
-from tensorad._ops.views import permuted, reshaped, view
+from tensorad._ops.views import permuted, reshaped
 from tensorad._routines.operands import one_of
 from tensorad.nn._arguments import floating_operands, refuse_unsupported
-from tensorad.nn._functions.images import Sizes, is_sequence, per_axis
+from tensorad.nn._functions.images import Sizes, as_images, both_axes, is_sequence, per_axis
 from tensorad.nn._functions.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 Factors = float | Sequence[float]
@@ -155,13 +157,15 @@ def _blended(x: Tensor, axis: int, terms: list[tuple[np.ndarray, np.ndarray]]) -
 
 
 def _repeated(x: Tensor, places: list[np.ndarray]) -> Tensor:
-    """Return the elements at `places`. Repeating each alike is a broadcast, whose adjoint a sum."""
-    counts = [1, 1]
+    """Return the elements at `places`. To repeat each alike is the adjoint of summing windows."""
+    axes, shape = [], (*x.shape[:2], *map(len, places))
     for axis, sources in enumerate(places, 2):
-        counts.append(max(len(sources) // x.shape[axis], 1))
-        if not np.array_equal(sources, np.arange(x.shape[axis]).repeat(counts[-1])):
-            x, counts[-1] = _moved_back(_taken(x, axis, sources), axis), 1
-    shape = tuple([n for pair in zip(x.shape, counts) for n in pair])
-    strides = tuple([n for stride in contiguous(x.shape).strides for n in (stride, 0)])
-    copies = copy_of(view(x, layout=Layout(shape, strides)))
-    return reshaped(copies, tuple([size * count for size, count in zip(x.shape, counts)]))
+        size, count = len(sources), len(sources) // x.shape[axis]
+        is_pooled = x.dtype.kind == "f" and x.ndim < 5
+        if not is_pooled or not np.array_equal(sources, np.arange(x.shape[axis]).repeat(count)):
+            x, count = _moved_back(_taken(x, axis, sources), axis), 1
+        axes.append(Axis(size, size // count, count, count))
+    if x.shape == shape:
+        return copy_of(x)
+    images, pair = as_images(x, len(axes)), both_axes(axes)
+    return reshaped(avg_pool_adjoint(images, axes=pair, divisor=1, counts_padding=False), shape)
