@@ -115,7 +115,13 @@ def _is_ours(kind: type) -> bool:
 def _names_used_by(kind: type) -> frozenset[str]:
     """Return the attributes that the methods of a trusted class may read on an instance."""
     methods = [getattr(member, "fget", member) for member in vars(kind).values()]
-    return frozenset(n for m in methods if isinstance(m, FunctionType) for n in m.__code__.co_names)
+    names: set[str] = set()
+    for member in methods:
+        if isinstance(member, FunctionType):  # with its comprehensions, and what it gives `getattr`
+            names |= {*member.__code__.co_names, *names_in(member.__code__).attributes}
+        elif type(member) is tuple and _package(kind.__module__) == "tensorad":  # of settings
+            names.update(name for name in member if isinstance(name, str))
+    return frozenset(names)
 
 
 class _Namespace(NamedTuple):
