@@ -42,8 +42,8 @@ def test_no_kernel_leaves_its_buffers():
     ("old", "new", "signals"),
     [
         # fmax passes over the NaN that lies there, so only a guard page can tell.
-        ("c < columns; c += blockDim.x) largest", "c <= columns; c += blockDim.x) largest", "SEGV"),
-        ("columns ? x[0] : real(0)", "columns ? fmax(x[0], x[-1]) : real(0)", "SEGV"),
+        ("real peak = largest;", "real peak = fmax(largest, x[c + N]);", "SEGV"),
+        ("real peak = largest;", "real peak = fmax(largest, x[c - 1]);", "SEGV"),
         ("of_warp[MAX_WARPS];", "of_warp[MAX_WARPS - 1];", "ILL TRAP"),
     ],
     ids=["read past the end", "read before the start", "shared array overrun"],

@@ -14,6 +14,7 @@ STEPS, BATCH = 8, 32
 KERNELS_OF_A_STEP = {
     "bias_activation": 1,
     "cross_entropy": 1,
+    "per_counted_row": 2,
     "cross_entropy_adjoint": 1,
     "bias_activation_adjoint": 1,
     "adam": 1,

@@ -1,4 +1,6 @@
-"""`cross_entropy`, `linear` and the activations."""
+"""`linear`, and `cross_entropy` against its closed form."""
+
+import weakref
 
 import numpy as np
 import pytest
@@ -66,11 +68,14 @@ def test_cross_entropy_of_no_examples(device):
         ([0, 1], {}, ValueError, r"labels of shape \(4,\)"),
         (LABELS[:, None], {}, ValueError, r"\(4, 1\)"),
         (LABELS * 1.0, {}, TypeError, "integer labels"),
-        (softmax(LOGITS), {}, NotImplementedError, "probabilities"),
+        (softmax(LOGITS), {"ignore_index": 0}, ValueError, "ignore_index needs labels"),
         (LABELS, {"reduction": "avg"}, ValueError, "reduction"),
-        (LABELS, {"weight": np.ones(3)}, NotImplementedError, "weight="),
-        (LABELS, {"ignore_index": 0}, NotImplementedError, "ignore_index="),
-        (LABELS, {"label_smoothing": 0.1}, NotImplementedError, "label_smoothing="),
+        ([0, -100, 2, 0], {"ignore_index": 2}, IndexError, r"label -100 .* ignore_index \(2\)"),
+        (LABELS, {"weight": np.ones(4)}, ValueError, "each of the 3 classes"),
+        (LABELS, {"ignore_index": 0.5}, TypeError, "ignore_index is 0.5"),
+        (LABELS, {"label_smoothing": 1.1}, ValueError, "label_smoothing is 1.1"),
+        (LABELS, {"size_average": True}, NotImplementedError, "reduction="),
+        (LABELS, {"reduce": False}, NotImplementedError, "reduction="),
     ],
 )
 def test_cross_entropy_refuses(labels, options, error, message, device):
@@ -86,9 +91,9 @@ def test_linear_casts_to_its_weight_and_names_shapes_that_do_not_fit(device):
         F.linear(LOGITS.T, weight)
 
 
-def test_relu_in_place():
-    x = ta.tensor([-1.0, 2.0], requires_grad=True)
-    y = x * 3
-    assert F.relu(y, inplace=True) is y and y.tolist() == [0, 6]
-    y.sum().backward()
-    assert x.grad.tolist() == [0, 3]
+def test_linear_does_not_keep_its_output():
+    y = F.linear(LOGITS, ta.ones((2, 3)).requires_grad_(), ta.ones(2))
+    output = weakref.ref(y._value())
+    total = y.sum()
+    del y
+    assert total.requires_grad and output() is None

@@ -14,165 +14,201 @@ from tensorad._core.op import OUTPUT, Op, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._ops.elementwise import relu, tanh
 from tensorad._ops.families import total
+from tensorad._ops.fused import gates
 from tensorad._ops.fused.base import Fused, empty_like, scaled
-from tensorad._ops.fused.grids import (
-    BATCH,
-    by_columns,
-    launch,
-    require,
-)
+from tensorad._ops.fused.grids import BATCH, by_columns, by_elements, launch, pack_width, require
 from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import scale, spread_over, summed
 from tensorad._ops.reduction import sum_op
 
-_ACTIVATIONS = {"relu": 0, "tanh": 1}  # `Activation` in bias_activation.cu
+_FILE = "bias_activation.cu"
+_CODES = {"relu": 0, "tanh": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}  # its `Activation`
+
+GATED = frozenset(gates.LOGITS)
+"""The activations whose slope needs their input. That of the others follows from their output."""
+
+# Composite forms. `kept` is what the slope needs, once the bias, if given, is added to it.
 
 
-def _bias_activation(x: Tensor, bias: Tensor, activation: str) -> Any:
-    return relu(x + bias) if activation == "relu" else tanh(x + bias)
+def _activation(x: Tensor, bias: Tensor | None = None, *, activation: str) -> Any:
+    x = total(x, bias)
+    if activation in GATED:
+        return gates.gated(x, activation)
+    return relu(x) if activation == "relu" else tanh(x)
 
 
-def _slope(out: Tensor, activation: str) -> Any:
-    return out > 0 if activation == "relu" else 1 - out * out
+def _slope(kept: Tensor, bias: Tensor | None = None, *, activation: str) -> Any:
+    if activation in GATED:
+        return gates.gated_slope(total(kept, bias), activation)
+    return kept > 0 if activation == "relu" else 1 - kept * kept
 
 
-def _bias_activation_adjoint(g: Tensor, out: Tensor, activation: str) -> Any:
-    part = scale(g, _slope(out, activation))
+def _gated_adjoint(g: Tensor, x: Tensor, activation: str) -> Any:
+    return scale(g, _slope(x, activation=activation))
+
+
+def _bias_activation_adjoint(g: Tensor, *kept: Tensor, activation: str) -> Any:
+    part = scale(g, _slope(*kept, activation=activation))
     return part, summed(part, (0,), keepdims=False)
+
+
+# NumPy forms
 
 
 def _bias_activation_numpy(
     x: Array, bias: Array, activation: str | None, out: Array = None
 ) -> Array:
-    """Return the activation, if any, of `x + bias`."""
+    """Return "relu", "tanh" or no activation of `x + bias`."""
     out = np.add(x, bias, empty_like(x) if out is None else out)
     if activation == "relu":
         return np.maximum(out, 0, out=out)
     return np.tanh(out, out) if activation else out
 
 
-def _bias_activation_adjoint_numpy(g: Array, out: Array, activation: str) -> list[Array]:
+def _gated_numpy(x: Array, bias: Array = None, *, activation: str) -> Array:
+    return gates.gated_numpy(x if bias is None else np.add(x, bias, empty_like(x)), activation)
+
+
+def _gated_adjoint_numpy(g: Array, x: Array, activation: str) -> Array:
+    return scaled(g, gates.gated_slope_numpy(x, activation))
+
+
+def _bias_activation_adjoint_numpy(
+    g: Array, kept: Array, bias: Array = None, *, activation: str
+) -> list[Array]:
     """Return the cotangents of `x` and of the bias."""
-    slope = empty_like(out)
+    slope = empty_like(kept)
     if activation == "relu":
-        np.greater(out, 0, slope)
+        np.greater(kept, 0, slope)
+    elif activation == "tanh":
+        np.subtract(1, np.multiply(kept, kept, slope), slope)
     else:
-        np.subtract(1, np.multiply(out, out, slope), slope)
+        slope = gates.gated_slope_numpy(np.add(kept, bias, slope), activation)
     part = scaled(g, slope)
     return [part, np.add.reduce(part, 0)]
 
 
-def _bias_activation_cuda(
-    backend: Backend, out: Array, x: Array, bias: Array, activation: str
+# CUDA launches
+
+
+def _activation_cuda(
+    backend: Backend, out: Array, x: Array, bias: Array = None, *, activation: str
 ) -> None:
-    """Write the activation of `x + bias`."""
-    name, (rows, columns) = "bias_activation", x.shape
+    """Write the activation of `x`, or of the matrix `x` plus a bias."""
+    name, columns = "bias_activation", x.size if bias is None else x.shape[1]
     require(name, x.shape, out)
-    require(name, (columns,), bias)
-    if rows:
-        grid, block = by_columns(rows, columns, 1)
-        launch(
-            backend,
-            "bias_activation.cu",
-            name,
-            x.dtype,
-            grid,
-            block,
-            out,
-            x,
-            bias,
-            rows,
-            columns,
-            _ACTIVATIONS[activation],
-        )
+    if bias is not None:
+        require(name, (columns,), bias)
+    width = pack_width(columns, x, out, bias)
+    arguments = out, x, bias, x.size, columns, _CODES[activation], width
+    launch(backend, _FILE, name, x.dtype, *by_elements(x.size // width), *arguments)
+
+
+def _gated_adjoint_cuda(backend: Backend, out: Array, g: Array, x: Array, activation: str) -> None:
+    """Write the cotangent of `x`."""
+    name = "gated_adjoint"
+    require(name, g.shape, out, x)
+    width = pack_width(g.size, g, out, x)
+    arguments = out, g, x, g.size, _CODES[activation], width
+    launch(backend, _FILE, name, g.dtype, *by_elements(g.size // width), *arguments)
 
 
 def _bias_activation_adjoint_cuda(
-    backend: Backend, out: Sequence[Array], g: Array, result: Array, activation: str
+    backend: Backend,
+    out: Sequence[Array],
+    g: Array,
+    kept: Array,
+    bias: Array = None,
+    *,
+    activation: str,
 ) -> None:
     """Write the cotangents of `x` and of the bias. With no rows, the latter is zero."""
     name, (rows, columns), (d_x, d_bias) = "bias_activation_adjoint", g.shape, out
-    require(name, g.shape, d_x, result)
-    require(name, (columns,), d_bias)
-    grid, block = by_columns(rows, columns, BATCH)
-    across, down = grid
+    require(name, g.shape, d_x, kept)
+    require(name, (columns,), d_bias, d_bias if bias is None else bias)
+    width = pack_width(columns, g, d_x, kept, bias)
+    grid, block = by_columns(rows, columns // width, BATCH // width)
+    down = grid[1] if rows > BATCH * block[1] else 1  # few rows are not worth a second launch
     sums = d_bias if down == 1 else backend.empty((down, columns), g.dtype)
-    launch(
-        backend,
-        "bias_activation.cu",
-        name,
-        g.dtype,
-        grid,
-        block,
-        d_x,
-        sums,
-        g,
-        result,
-        rows,
-        columns,
-        _ACTIVATIONS[activation],
-    )
+    arguments = d_x, sums, g, kept, bias, rows, columns, _CODES[activation], width
+    launch(backend, _FILE, name, g.dtype, (grid[0], down), block, *arguments)
     if down > 1:
-        launch(
-            backend,
-            "bias_activation.cu",
-            "column_sums",
-            g.dtype,
-            (across,),
-            block,
-            d_bias,
-            sums,
-            down,
-            columns,
-        )
+        grid, block = by_columns(down, columns, down)
+        launch(backend, _FILE, "column_sums", g.dtype, grid, block, d_bias, sums, down, columns)
+
+
+# The ops
 
 
 class _BiasActivation(Fused):
+    """ReLU or tanh of a matrix plus a bias."""
+
     differentiable = True
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
         return (OUTPUT,)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
-        return list(bias_activation_adjoint(g, saved[OUTPUT], **node.params))
+        if len(inputs) == 1:
+            return [gated_adjoint(g, saved[0], **node.params)]
+        kept = [saved[position] for position in self.saves(node.inputs)]
+        return list(bias_activation_adjoint(g, *kept, **node.params))
 
     def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
-        return scale(total(*tangents), _slope(saved[OUTPUT], **node.params))
+        kept = [saved[position] for position in self.saves(node.inputs)]
+        return scale(total(*tangents), _slope(*kept, **node.params))
+
+
+class _Gated(_BiasActivation):
+    """One of the `GATED` activations, of any array or of a matrix plus a bias."""
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return range(len(tracked))
+
+
+def _like_first(x: Array, *others: Array, activation: str) -> Spec:
+    return x.shape, x.dtype
 
 
 bias_activation = _BiasActivation(
-    "bias_activation",
-    _bias_activation,
-    lambda x, bias, activation: (x.shape, x.dtype),
-    _bias_activation_numpy,
-    _bias_activation_cuda,
+    "bias_activation", _activation, _like_first, _bias_activation_numpy, _activation_cuda
 )
 bias_activation_adjoint = Fused(
     "bias_activation_adjoint",
     _bias_activation_adjoint,
-    lambda g, out, activation: ((g.shape, g.dtype), (g.shape[1:], g.dtype)),
+    lambda g, *kept, activation: ((g.shape, g.dtype), (g.shape[1:], g.dtype)),
     _bias_activation_adjoint_numpy,
     _bias_activation_adjoint_cuda,
     outputs=2,
+)
+gated = _Gated("gated", _activation, _like_first, _gated_numpy, _activation_cuda)
+gated_adjoint = Fused(
+    "gated_adjoint", _gated_adjoint, _like_first, _gated_adjoint_numpy, _gated_adjoint_cuda
 )
 
 
 class _Dense(Op):
     """`x @ weight.T + bias` for a matrix `x`, and then "relu", "tanh" or no activation.
 
-    It only spares eager mode on the CPU a node for each layer. Elsewhere its composite runs.
+    It only spares eager mode on the CPU a node for each layer. Elsewhere its composite runs,
+    which takes the `GATED` activations too.
     """
 
     differentiable = fused = True
+
+    def __init__(self, name: str, kept: tuple[int, ...]) -> None:
+        super().__init__(name)
+        self._kept = kept
 
     def infer(self, x: Array, weight: Array, bias: Array, activation: str | None) -> Spec:
         return matmul_op.infer(x, weight, transposed=True)
 
     def composite(self, x: Tensor, weight: Tensor, bias: Tensor, activation: str | None) -> Tensor:
         product = matmul_op(x, weight, transposed=True)
-        return (
-            bias_activation(product, bias, activation=activation) if activation else product + bias
-        )
+        if not activation:
+            return product + bias
+        op = gated if activation in GATED else bias_activation
+        return op(product, bias, activation=activation)
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         x, weight, bias = operands
@@ -180,7 +216,7 @@ class _Dense(Op):
         return _bias_activation_numpy(out, bias, params["activation"], out)
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
-        return (*matmul_op.saves(tracked), OUTPUT)
+        return (*matmul_op.saves(tracked), *self._kept)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         if node.params["activation"]:
@@ -201,4 +237,5 @@ class _Dense(Op):
         return spread_over(tangent, node)
 
 
-dense = _Dense("dense")
+dense = _Dense("dense", (OUTPUT,))
+affine = _Dense("affine", ())  # for no activation, where nothing needs the output

@@ -10,7 +10,7 @@ from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.tensor import Tensor
 from tensorad._ops import elementwise
 from tensorad._ops.creation import as_tensor
-from tensorad._ops.fused.dense import dense
+from tensorad._ops.fused.dense import GATED, affine, dense, gated
 from tensorad._ops.matmul import times_matrix
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import reshaped
@@ -30,7 +30,10 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 
 
 def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None) -> Tensor:
-    """Return `linear` and then "relu", "tanh" or no activation, in as few ops as can be."""
+    """Return `linear` and then an activation, in as few ops as can be.
+
+    That is "relu", "tanh", "gelu", "gelu_tanh", "silu" or None.
+    """
     weight = as_tensor("linear", weight, input)
     x = as_tensor("linear", input, weight)
     rows, matrix = x._value(), weight._value()
@@ -51,11 +54,15 @@ def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None)
     if bias is None or bias.shape != matrix.shape[:1] or dtype.itemsize == 2:
         result = times_matrix(x, weight, transposed=True)
         result = result if bias is None else result + bias
+        if activation in GATED:
+            return apply(gated, result, activation=activation)
         return getattr(elementwise, activation)(result) if activation else result
     if rows.ndim != 2:
         flat = reshaped(x, (prod(rows.shape[:-1]), rows.shape[-1]))
         result = activated_linear(flat, weight, bias, activation)
         return reshaped(result, (*rows.shape[:-1], len(matrix)))
-    if x._backend is CPU:
-        return apply(dense, x, weight, bias, activation=activation)
-    return dense.composite(x, weight, bias, activation)
+    if x._backend is not CPU:
+        return dense.composite(x, weight, bias, activation)
+    if activation in GATED:
+        return apply(gated, apply(affine, x, weight, bias, activation=None), activation=activation)
+    return apply(dense if activation else affine, x, weight, bias, activation=activation)
