@@ -6,7 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-from tensorad.optim._numbers import pick, traced
+import numpy as np
+
+from tensorad._autodiff.primitive import primitive
+from tensorad._core.tensor import Tensor
+from tensorad.optim._numbers import pick, traced, whole
 from tensorad.optim._optimizer import Optimizer, copied
 from tensorad.optim._scheduler import LRScheduler, per_group
 
@@ -43,8 +47,19 @@ class LambdaLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         """Return each group's rate at `last_epoch`."""
-        epoch = self.last_epoch
+        return self._at(self.last_epoch)
+
+    def _at(self, epoch: int) -> list[float]:
         return [rate * factor(epoch) for rate, factor in zip(self.base_lrs, self.lr_lambdas)]
+
+    def _recorded_rates(self, epoch: Tensor, count: Tensor) -> list[Any]:
+        if type(self).get_lr is not LambdaLR.get_lr:
+            return super()._recorded_rates(epoch, count)
+
+        def lr_lambda(epoch: np.ndarray) -> np.ndarray:  # it needs no twin, which is quicker
+            return np.array(self._checked(self._at(whole(epoch.item()))))
+
+        return list(primitive(lr_lambda)(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a snapshot of the attributes, and of the groups' rates and momenta."""

@@ -128,7 +128,7 @@ class ElementwiseOptimizer(Optimizer):
 
     def _saved(self, param: Tensor, group: Any) -> State:
         state = super()._saved(param, group)
-        if not any(value.any() for value in reversed(state.values())):
+        if all(key in self._STATE and not value.any() for key, value in reversed(state.items())):
             return {}  # as in PyTorch before the parameter's first step
         self._complete(param, state, self._needs(group._options))
         return state
@@ -137,15 +137,16 @@ class ElementwiseOptimizer(Optimizer):
         self, param: Tensor, options: Mapping[str, Any], saved: State, faults: list[str]
     ) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
-        needs, state = self._needs(options), {}
+        needs, others = self._needs(options), {k: saved[k] for k in saved if k not in self._STATE}
+        if type(self).__module__ == Optimizer.__module__:  # a subclass may have state of its own
+            faults += [f"{key} is unexpected" for key in others]
+            others = {}
+        state = super()._loaded(param, options, others, faults)
         faults += [f"{key} is missing" for key in needs if saved and key not in saved]
-        for key, given in saved.items():
-            if key not in self._STATE:
-                faults.append(f"{key} is unexpected")
-                continue
+        for key in [key for key in saved if key in self._STATE]:
             shape, dtype = _spec(key, param)
             try:
-                value = convert(key, given, None, param._backend).detach()
+                value = convert(key, saved[key], None, param._backend).detach()
             except (TypeError, ValueError) as error:
                 faults.append(str(error))
                 continue
@@ -164,4 +165,7 @@ class ElementwiseOptimizer(Optimizer):
             if self.state[param].keys() != state.keys():
                 self.state[param] = state
             for key, value in state.items():
-                self.state[param][key]._rebind(value)
+                if key in self._STATE:
+                    self.state[param][key]._rebind(value)
+                else:
+                    self.state[param][key] = value

@@ -24,10 +24,6 @@ def checked_rate(value: Any) -> Any:
     return rate
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, float | int | np.number | np.ndarray | Tensor) and value is not True
-
-
 class ParamGroup(MutableMapping[str, Any]):
     """A group's parameters and options. It behaves as a dict.
 
@@ -42,14 +38,14 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = self._options[key]
-        if (number := self._held(key)) is None:
+        if key not in SCHEDULED or (number := self._held(key)) is None:
             return value
         return (shown(number), *value[1:]) if key == "betas" else shown(number)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
             self._hold(key, checked_rate(value))
-        elif key == "momentum" and _is_number(value):
+        elif key == "momentum" and self._is_momentum(value):
             self._hold(key, self._checked_momentum(key, value))
         elif key == "betas" and isinstance(value, tuple | list | np.ndarray) and len(value):
             self._hold(key, self._checked_momentum(key, value[0]))
@@ -74,7 +70,16 @@ class ParamGroup(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def _checked_momentum(self, key: str, value: Any) -> Any:
+    def copy(self) -> dict[str, Any]:
+        """Return the items as a plain dict."""
+        return dict(self)
+
+    def _is_momentum(self, value: Any) -> bool:
+        """Whether a value of "momentum" is meant as one. To a user's rule it may be a switch."""
+        return type(value) is not bool and isinstance(value, float | int | np.number | Tensor)
+
+    @staticmethod
+    def _checked_momentum(key: str, value: Any) -> Any:
         return operand(key, value)
 
     def _with_others(self, others: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -84,7 +89,7 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def _held(self, key: str) -> Tensor | None:
         """Return the tensor that holds an option, if one does."""
-        value = self._options.get(key) if key in SCHEDULED else None
+        value = self._options.get(key)
         if type(value) is tuple and value:
             value = value[0]
         return value if isinstance(value, Tensor) else None
@@ -125,7 +130,11 @@ class ParamGroup(MutableMapping[str, Any]):
 class CheckedGroup(ParamGroup):
     """A group of one of our rules. A momentum is checked as it is set, since a replay does not."""
 
-    def _checked_momentum(self, key: str, value: Any) -> Any:
+    def _is_momentum(self, value: Any) -> bool:
+        return True
+
+    @staticmethod
+    def _checked_momentum(key: str, value: Any) -> Any:
         number = operand(key, value)
         if key == "momentum" and not number >= 0:
             raise ValueError(f"momentum: got {value!r}, expected a number that is not negative.")

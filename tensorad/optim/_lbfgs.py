@@ -9,8 +9,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tensorad._backend.cpu import CPU
-from tensorad._compiler.errors import Unreplayable
-from tensorad._compiler.recorder import Recorder
 from tensorad._core.mode import GRAD, current_mode
 from tensorad._core.protocols import check_like
 from tensorad._core.tensor import Tensor, wrap
@@ -19,7 +17,7 @@ from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import concatenate
 from tensorad.nn._arguments import checked_size
 from tensorad.optim._line_search import Point, strong_wolfe
-from tensorad.optim._numbers import operand
+from tensorad.optim._numbers import operand, refuse_recording
 from tensorad.optim._optimizer import Optimizer, State, mapped
 from tensorad.optim._rules import check_not_negative
 
@@ -33,14 +31,6 @@ _VECTORS = ("d", "prev_flat_grad")
 _NUMBERS = ("t", "H_diag", "prev_loss")
 _HISTORY = ("old_dirs", "old_stps", "ro")  # changes of gradient, steps, and 1 / their products
 _LEAST_CURVATURE = 1e-10
-
-
-def _refuse_recording(tensor: Tensor) -> None:
-    """Have a compiled function that is being recorded start again, eagerly."""
-    for reader in current_mode().readers:
-        if isinstance(reader, Recorder):
-            reader.escaped(tensor, "LBFGS, of which only the closure can be compiled,")
-            raise Unreplayable
 
 
 def _largest(vector: Tensor) -> float:
@@ -164,7 +154,7 @@ class LBFGS(Optimizer):
     @property
     def state(self) -> dict[Tensor, State]:
         """The counts and the history, all under the first parameter."""
-        _refuse_recording(self._params()[0])
+        refuse_recording("it uses LBFGS, of which only the closure can be compiled,")
         return _STATES[self]
 
     @state.setter
@@ -173,10 +163,6 @@ class LBFGS(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "state": self.state}
-
-    def __setstate__(self, members: dict[str, Any]) -> None:
-        for name, value in members.items():
-            setattr(self, name, value)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Take the only group."""

@@ -14,11 +14,29 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64
+from tensorad._compiler.errors import Unreplayable
+from tensorad._compiler.recorder import Recorder
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import current_mode
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops import elementwise
 from tensorad._ops.creation import constant, convert
+
+
+def recorder() -> Recorder | None:
+    """Return the compiler's recorder, if one is at work."""
+    for reader in current_mode().readers:
+        if isinstance(reader, Recorder):
+            return reader
+    return None
+
+
+def refuse_recording(reason: str) -> None:
+    """Have a function that is being recorded undone, and called again eagerly."""
+    if reader := recorder():
+        reader.refusal = None
+        reader.refuse(reason)
+        raise Unreplayable
 
 
 def held(value: Any = 0.0) -> Tensor:
@@ -63,9 +81,18 @@ def assign(tensor: Tensor, value: Any) -> None:
         tensor._rebind(convert("assign", value, FLOAT64, backend).to(backend.name))
         return
     # As a replay writes it: the buffer and the version stay, so a plan has nothing to check anew.
-    tensor._own()
-    with backend.activate():
-        tensor._array.fill(value)
+    if not backend.is_exclusive(tensor._array):
+        tensor._own()
+    if backend is CPU:
+        tensor._array[()] = value
+    else:
+        with backend.activate():
+            tensor._array.fill(value)
+
+
+def whole(number: float) -> Any:
+    """Return a float as an integer, if it is one."""
+    return int(number) if number.is_integer() else number
 
 
 def pick(condition: Any, chosen: Any, other: Any) -> Any:
@@ -100,14 +127,15 @@ class Number:
         return self._read(vars(instance)[self._name])
 
     def __set__(self, instance: Any, value: Any) -> None:
-        members = vars(instance)
-        members[self._name] = self._written(members.get(self._name), value)
+        members, name = instance.__dict__, self._name
+        members[name] = self._written(members.get(name), value)
 
     def _read(self, kept: Any) -> Any:
         return shown(kept) if isinstance(kept, Tensor) else kept
 
     def _written(self, kept: Any, value: Any) -> Any:
-        value = operand(self._name, value)
+        if type(value) is not float:
+            value = operand(self._name, value)
         if not isinstance(kept, Tensor):
             return held(value)
         assign(kept, value)
@@ -118,8 +146,7 @@ class Count(Number):
     """A `Number` that reads as an integer. A recording that reads it relies on its value."""
 
     def _read(self, kept: Any) -> Any:
-        count = float(super()._read(kept))
-        return int(count) if count.is_integer() else count
+        return whole(float(super()._read(kept)))
 
 
 class Numbers(Number):

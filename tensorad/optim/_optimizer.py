@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def copied(tree: Any) -> Any:
-    """Return a snapshot of a tree, in which arrays have become tensors."""
-    return mapped(lambda value: convert("state_dict", value, None, None).detach(), tree)
+    """Return a snapshot of a tree."""
+    return mapped(lambda value: value.detach() if isinstance(value, Tensor) else copy(value), tree)
 
 
 def refuse_faults(faults: list[str]) -> None:
@@ -115,6 +117,10 @@ class Optimizer:
         for group in self.param_groups:
             group["lr"] = rate
 
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        for name, value in members.items():
+            setattr(self, name, value)
+
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
         for number, group in enumerate(self.param_groups):
@@ -183,16 +189,13 @@ class Optimizer:
     ) -> State:
         """Return the state that `saved` stands for, and add what is wrong with it to `faults`."""
 
-        def fitted(value: Any, is_count: bool) -> Tensor:
+        def fitted(is_count: bool, value: Any) -> Tensor:
             tensor = convert("load_state_dict", value, None, param._backend).detach()
             if tensor.dtype.kind == "f" and not is_count:
                 tensor = tensor.astype(param.dtype)
             return tensor.to(param.device)
 
-        return {
-            key: mapped(lambda value, key=key: fitted(value, key == "step"), tree)  # type: ignore[misc]
-            for key, tree in saved.items()
-        }
+        return {key: mapped(partial(fitted, key == "step"), tree) for key, tree in saved.items()}
 
     def _adopt(self, states: dict[Tensor, State]) -> None:
         """Replace the state by what has been loaded."""

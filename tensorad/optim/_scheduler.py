@@ -13,17 +13,25 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorad._autodiff.primitive import primitive
-from tensorad._core.mode import current_mode
 from tensorad._core.tensor import Tensor
 from tensorad.nn._arguments import refuse_unsupported
 from tensorad.optim._groups import SCHEDULED, checked_rate
-from tensorad.optim._numbers import Count, Number, Numbers, operand, pick, traced
+from tensorad.optim._numbers import (
+    Count,
+    Number,
+    Numbers,
+    operand,
+    pick,
+    recorder,
+    refuse_recording,
+    traced,
+)
 from tensorad.optim._optimizer import Optimizer, copied, refuse_faults
 
 _SETTINGS = "_group_settings"
 
 
-class _Impure(Exception):
+class Impure(Exception):
     """`get_lr` has changed the scheduler or a group, which a primitive may not."""
 
 
@@ -70,6 +78,7 @@ class LRScheduler:
     _last_lr = Numbers()
     _is_initial = False
     _follows_epochs = True
+    _get_lr_called_within_step = True  # a `get_lr` that was written for PyTorch may ask
     _UNSAVED: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
@@ -112,7 +121,8 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Advance by one epoch, and set the rates. If that fails, nothing changes."""
-        refuse_unsupported(f"{type(self).__name__}.step", epoch=(epoch, None))
+        if epoch is not None:
+            refuse_unsupported(f"{type(self).__name__}.step", epoch=(epoch, None))
         self._advance(False)
 
     def _rates(self) -> list[Any]:
@@ -127,7 +137,8 @@ class LRScheduler:
     def _advance(self, restart: Any) -> None:
         """Go on to the next epoch, or to epoch 0 where `restart` holds."""
         epoch, count = self._counts(restart)
-        if current_mode().readers and (rates := self._recorded_rates(epoch, count)) is not None:
+        if recorder():
+            rates = self._recorded_rates(epoch, count)
             self.last_epoch, self._step_count = epoch, count
         else:
             before = traced(vars(self)["last_epoch"]), traced(vars(self)["_step_count"])
@@ -149,8 +160,8 @@ class LRScheduler:
             group._hold("lr", rate)
         self._last_lr = rates
 
-    def _recorded_rates(self, epoch: Tensor, count: Tensor) -> list[Tensor] | None:
-        """Run `get_lr` as a primitive, unless it changes more than the rates."""
+    def _recorded_rates(self, epoch: Tensor, count: Tensor) -> list[Any]:
+        """Run `get_lr` as a primitive."""
         groups: list[Any] = self.optimizer.param_groups
         numbers = [
             {key: number for key in SCHEDULED if (number := group._held(key)) is not None}
@@ -158,10 +169,10 @@ class LRScheduler:
         ]
         last = vars(self).get("_last_lr", [])
         try:
-            rates = primitive(self._rates_from)(epoch, count, last, numbers)
-        except _Impure:
-            return None
-        return list(rates)
+            return list(primitive(self._rates_from)(epoch, count, last, numbers))
+        except Impure:
+            refuse_recording(f"{type(self).__name__}.get_lr changes Python state")
+            raise
 
     def _rates_from(self, epoch: Any, count: Any, last: Any, numbers: Any) -> np.ndarray:
         """Return what `get_lr` gives on a twin, which has these arrays in place of our tensors."""
@@ -182,7 +193,7 @@ class LRScheduler:
         rates = self._checked(twin.get_lr())
         for old, new in zip(before, watched):
             if old.keys() != new.keys() or any(old[key] is not new[key] for key in old):
-                raise _Impure
+                raise Impure
         return np.array(rates, float)
 
     def state_dict(self) -> dict[str, Any]:

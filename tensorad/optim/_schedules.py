@@ -13,9 +13,9 @@ from typing import Any
 
 from tensorad.nn._arguments import checked_probability, checked_size
 from tensorad.optim._groups import ParamGroup, checked_rate
-from tensorad.optim._numbers import cos, divides, operand, pick
+from tensorad.optim._numbers import cos, divides, operand, pick, whole
 from tensorad.optim._optimizer import Optimizer
-from tensorad.optim._scheduler import LRScheduler, per_group
+from tensorad.optim._scheduler import Impure, LRScheduler, per_group
 
 
 def _checked_factor(name: str, argument: str, value: Any) -> float:
@@ -93,8 +93,8 @@ class MultiStepLR(_Formula):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        epochs = [operand("MultiStepLR: milestones", epoch) for epoch in milestones]
-        self.milestones = dict(Counter(int(e) if e.is_integer() else e for e in epochs))
+        epochs = [whole(operand("MultiStepLR: milestones", epoch)) for epoch in milestones]
+        self.milestones = dict(Counter(epochs))
         self.gamma = _checked_factor("MultiStepLR", "gamma", gamma)
         super().__init__(optimizer, last_epoch)
 
@@ -187,7 +187,7 @@ class CosineAnnealingLR(_Formula):
     ) -> None:
         if not 0 < (period := float(operand("CosineAnnealingLR: T_max", T_max))) < math.inf:
             raise ValueError(f"CosineAnnealingLR: T_max is {T_max}, but must be positive.")
-        self.T_max = int(period) if period.is_integer() else period
+        self.T_max = whole(period)
         self.eta_min = _checked_factor("CosineAnnealingLR", "eta_min", eta_min)
         super().__init__(optimizer, last_epoch)
 
@@ -272,26 +272,30 @@ class OneCycleLR(_Formula):
                     "cycle_momentum=False."
                 )
             for key, given in (("max_momentum", max_momentum), ("base_momentum", base_momentum)):
-                pairs = zip(optimizer.param_groups, per_group(name, key, given, optimizer))
-                option = "betas" if self.use_beta1 else "momentum"
-                levels[key] = [g._checked_momentum(option, value) for g, value in pairs]  # type: ignore[attr-defined]
+                values = per_group(name, key, given, optimizer)
+                levels[key] = [optimizer._Group._checked_momentum(self._cycled, v) for v in values]
         if last_epoch == -1:
-            for group, values in zip(optimizer.param_groups, zip(*levels.values())):
-                group.update(zip(levels, values))
+            for group, own in zip(optimizer.param_groups, zip(*levels.values())):
+                group.update(zip(levels, own))
         super().__init__(optimizer, last_epoch)
         for group in optimizer.param_groups:  # it may have had no momentum so far
             optimizer._prepare(group)
 
+    @property
+    def _cycled(self) -> str:
+        return "betas" if self.use_beta1 else "momentum"
+
     def _level(self, epoch: Any, group: Any, kind: str) -> Any:
         """Return the group's "lr" or "momentum" at `epoch`."""
         phases = self._schedule_phases
-        starts = [0.0, *[phase["end_step"] for phase in phases]]
         chosen: Sequence[Any] = ()
-        for start, phase in reversed(list(zip(starts, phases))):
+        for at in reversed(range(len(phases))):
+            phase, start = phases[at], phases[at - 1]["end_step"] if at else 0.0
             end = phase["end_step"]
+            if chosen and (is_due := epoch <= end) is False:
+                continue
             start = start - 1 if start == end else start  # a phase of no length is at its end
             own = (start, end - start, group[phase[f"start_{kind}"]], group[phase[f"end_{kind}"]])
-            is_due = epoch <= end
             chosen = [pick(is_due, *pair) for pair in zip(own, chosen)] if chosen else own
         start, length, first, last = chosen
         part = (epoch - start) / length
@@ -310,9 +314,9 @@ class OneCycleLR(_Formula):
         for group in groups if self.cycle_momentum else ():
             momentum = self._level(epoch, group, "momentum")
             if isinstance(group, ParamGroup):
-                group._hold("betas" if self.use_beta1 else "momentum", momentum)
-            else:  # a twin's, in a subclass's `get_lr`
-                group["betas" if self.use_beta1 else "momentum"] = momentum
+                group._hold(self._cycled, momentum)
+            else:  # a twin's, in a subclass's `get_lr`; a primitive cannot set the momentum
+                raise Impure
         return rates
 
 

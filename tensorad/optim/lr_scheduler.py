@@ -16,6 +16,8 @@ from tensorad.optim._schedules import (
     StepLR,
 )
 
+_LRScheduler = LRScheduler  # the older name, which subclasses still use
+
 __all__ = [
     "ConstantLR",
     "CosineAnnealingLR",

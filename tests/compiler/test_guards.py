@@ -590,3 +590,17 @@ def test_check_names_a_stale_tensor_however_small_it_is(monkeypatch):
     with pytest.raises(AssertionError, match=r"the grad of weight .* by up to 2e-30 among"):
         f(ta.ones(2))
     assert weight.grad.tolist() == [3e-30] * 2
+
+
+def test_a_subclass_is_guarded_in_what_our_methods_read_in_nested_code():
+    class Ours(nn.Module):
+        __module__ = "tensorad.nn"  # so that its code is trusted, and not searched
+
+        def forward(self, x):
+            return sum(x * self.gain for _ in range(2))
+
+    layer = type("Theirs", (Ours,), {"__module__": __name__})()
+    layer.gain, f = 1.0, compile(lambda x: layer(x))
+    assert f(1.0) == 2
+    layer.gain = 3.0
+    assert f(1.0) == 6

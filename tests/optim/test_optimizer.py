@@ -157,6 +157,7 @@ def test_a_clone_trains_on_by_itself(make, clone):
         (lambda w: optim.Adam([w], betas=(1, 0.9)), ValueError),
         (lambda w: optim.Adam([w], betas=0.9), ValueError),
         (lambda w: optim.SGD([w], lr="0.1"), TypeError),
+        (lambda w: optim.SGD([w], momentum=True), TypeError),
         (lambda w: optim.SGD([w], momentum=-1), ValueError),
         (lambda w: optim.SGD([{"params": {w}}]), TypeError),
         (lambda w: optim.SGD([{"params": [("w", w)]}, {"params": leaves(1.0)}]), ValueError),
@@ -270,6 +271,26 @@ def test_a_subclass_in_pytorchs_style_compiles_cycles_and_resumes(device):
     train(), twins_train()
     assert twin.item() == pytest.approx(w.item(), rel=1e-12)
     assert twins_optimizer.state[twin]["notes"] == ["any", 1]
+
+
+class Averaged(optim.Adam):
+    def __setstate__(self, members):
+        super().__setstate__(members)
+
+    def step(self):
+        super().step()
+        for param, state in self.state.items():
+            state["total"] = state.get("total", 0) + param.detach()
+            state["calls"] = state.get("calls", 0) + 1
+
+
+def test_a_subclass_of_a_rule_keeps_state_of_its_own():
+    optimizer = Averaged(leaves(1.0))
+    twin = copy.deepcopy(optimizer)
+    step(optimizer)
+    twin.load_state_dict(optimizer.state_dict())
+    ((state,), (expected,)) = twin.state.values(), optimizer.state.values()
+    assert contents(state) == contents(expected) and state["calls"] == 1
 
 
 def test_a_subclass_needs_no_rate():

@@ -156,6 +156,16 @@ def test_a_cycle_outside_the_compiled_step_records_nothing_anew(rule, device):
     assert counts(descend) == (1, STEPS - 1, 0)
 
 
+@pytest.mark.parametrize("name", ["cycle", "subclass", "plateau"])
+def test_a_profile_changes_no_value(name):
+    run, twin = Run(name), Run(name)
+    for metric in METRICS[:5]:
+        with ta.profile():
+            run.step(metric)
+        twin.step(metric)
+    assert_same(run.numbers(), twin.numbers())
+
+
 def test_a_lambda_follows_what_it_closes_over():
     def history(wrap):
         run, settings = Run(), {"warm": 4}
@@ -171,11 +181,19 @@ def test_a_lambda_follows_what_it_closes_over():
 
 
 class Stateful(lr_scheduler.LRScheduler):
-    calls = 0
+    def __init__(self, optimizer):
+        self.calls, self.seen = 0, []
+        super().__init__(optimizer)
 
     def get_lr(self):
         self.calls += 1
-        return [rate / self.calls for rate in self.base_lrs]
+        self.seen.append(self.calls)
+        return [0.1 / self.calls, 0.1 / len(self.seen)]
+
+
+class FlooredCycle(lr_scheduler.OneCycleLR):
+    def get_lr(self):
+        return [max(rate, 0.1) for rate in super().get_lr()]
 
 
 def counting(opt):
@@ -187,10 +205,12 @@ def counting(opt):
     "make",
     [
         Stateful,
+        lambda opt: FlooredCycle(opt, 0.5, 20),
         counting,
         lambda opt: lr_scheduler.LambdaLR(opt, lambda n: 0.5 + opt.lr),
+        lambda opt: lr_scheduler.LambdaLR(opt, ta.linspace(1, 0, 20).__getitem__),
     ],
-    ids=["attribute", "list", "rate"],
+    ids=["attribute", "momentum", "list", "rate", "tensor"],
 )
 def test_a_schedule_with_other_state_runs_eagerly(make):
     run, twin = Run(), Run()
