@@ -86,4 +86,5 @@ def test_the_arguments_fit_what_any_cuda_passes(name):
         ("", "u8" if each.is_pointer else each.dtype, (TABLE if each.is_table else 1,))
         for each in hand_written("updates.cu", name, np.dtype(np.float64)).parameters
     ]
-    assert np.dtype(fields, align=True).itemsize <= 4096
+    gate = ("", "u8", (1,))  # the pointer that a compiled step puts in front
+    assert np.dtype([gate, *fields], align=True).itemsize <= 4096
