@@ -97,7 +97,7 @@ class _Layer(Module):
     def _feed_forward(self, x: Tensor) -> Any:
         first = self.linear1
         name = next((name for name, f in _ACTIVATIONS.items() if f is self.activation), None)
-        if name == "relu" and type(first) is Linear and _is_stock(first):
+        if name and type(first) is Linear and _is_stock(first):
             hidden = activated_linear(x, first.weight, first.bias, name)
         else:
             hidden = self.activation(first(x))
