@@ -226,7 +226,7 @@ extern "C" __global__ void max_pool_adjoint(
     });
 }
 
-extern "C" __global__ void avg_pool_adjoint(
+extern "C" __global__ void __launch_bounds__(256) avg_pool_adjoint(
     real* d_x, const real* d_out, i64 size, i64 divisor, bool counts_padding, Table<i64> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
     sum_windows(d_x, size, down, across, [&](i64 window, i64 row, i64 column, i64) {

@@ -123,6 +123,19 @@ def test_a_large_depthwise_convolution():
     )
 
 
+def test_gradients_by_example_match_pytorch():
+    torch, model = installed_torch(), varied_network(nn, F).to(ta.float64)
+    peer, x = varied_network(torch.nn, None).double(), draws(3, 1, 2, 10, 9)
+    peer.load_state_dict({k: torch.tensor(v.numpy()) for k, v in model.state_dict().items()})
+    gradient = ta.grad(lambda params, x: ta.sin(ta.functional_call(model, params, x)).sum())
+    found = ta.vmap(gradient, (None, 0))(model.state_dict(), x)
+    for number, example in enumerate(x):
+        peer.zero_grad()
+        peer(torch.tensor(example)).sin().sum().backward()
+        for name, parameter in peer.named_parameters():
+            assert_allclose(found[name][number].numpy(), parameter.grad, atol=1e-12)
+
+
 def test_output_size_picks_the_output_padding():
     torch = installed_torch()
     layer = nn.ConvTranspose2d(2, 3, 3, stride=(2, 3), padding=1, dtype=ta.float64)

@@ -41,7 +41,6 @@ from tensorad._ops.pointwise import cast
 from tensorad._ops.reduction import max_op
 from tensorad._ops.views import put_view, reshaped, view
 
-
 _CHUNK = 1 << 19  # candidates that the NumPy form holds at a time, to stay in the cache
 
 
