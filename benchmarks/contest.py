@@ -9,6 +9,7 @@ from processes import Child, stop
 
 STARTING_SHARE = 0.75  # of a contest's time; the rest is kept for the turns
 TURNS_SHARE = 0.5  # of the time that is left, which is the most that one turn may take
+HUNG_SECONDS = 10  # a later turn that is cut off sooner has only met the deadline
 
 
 @dataclass
@@ -82,11 +83,14 @@ def _start(entrants: Sequence[Entrant], at_once: int, deadline: float) -> None:
 
 def _take_turn(entrant: Entrant, deadline: float) -> None:
     entrant.child.ask()
+    patience = deadline - monotonic()
     try:
         found = entrant.read(deadline)
     except TimeoutError:
         entrant.is_out = True
         stop([entrant.child])
+        if entrant.turns and patience > HUNG_SECONDS:
+            entrant.error = f"it hung in turn {len(entrant.turns) + 1}"
     else:
         if found is not None:
             entrant.turns.append(found)

@@ -14,21 +14,13 @@ from contest import Entrant
 from workloads import RECIPES, WORKLOADS
 
 from tests.benchmarks.tiny import TINY
-from tests.tools import installed_torch
 
-
-@pytest.fixture(autouse=True)
-def peer(monkeypatch):
-    """PyTorch, with the settings that an engine changes put back afterwards."""
-    torch = installed_torch()
-    for name in ("allow_tf32", "benchmark"):
-        monkeypatch.setattr(torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
-    return torch
+pytestmark = pytest.mark.usefixtures("peer")
 
 
 @cache
 def losses(model, engine):
-    """One batch thrice, so that the later losses show little but the updates."""
+    """Take one batch thrice, so that the losses show the updates, and then another."""
     step, put = engines.ENGINES[engine](TINY[model], "cpu")
     first, second = TINY[model].batches(2)
     return [step(*map(put, batch)) for batch in (first, first, first, second)]
