@@ -125,6 +125,16 @@ def test_float32_gelu_is_as_accurate_as_documented():
     assert_allclose(slope.numpy(), ndtr(exact) + exact * density, 0, 3e-7)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_results_keep_their_digits(dtype):
+    x = -np.geomspace(1e-30, 80, 200).astype(dtype)
+    exact = x.astype(np.float64)
+    expected = [np.logaddexp(0, exact), np.expm1(exact), np.expm1(exact / -100) * -100]
+    step = ta.compile(lambda x: [F.softplus(x), F.elu(x), F.celu(x, -100.0)])
+    for _ in range(2):  # NumPy's, and then the compiled code's
+        assert_allclose([y.numpy() for y in step(x)], expected, 8 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize(("slopes", "shape"), [(1, ()), (1, (5,)), (3, (4, 3)), (3, (2, 3, 4, 3))])
 def test_prelu(slopes, shape, device):
     check_against_pytorch(
@@ -199,10 +209,11 @@ def test_arguments_and_repr_are_pytorchs():
             assert defaults(getattr(F, name)) == defaults(theirs)
 
 
-def test_piecewise_linear_ones_keep_integers():
+def test_integers_where_pytorch_takes_them():
     x = np.array([-3, 2, 9], np.int8)
     assert_array_equal(F.relu6(x).numpy(), np.array([0, 2, 6], np.int8), strict=True)
     assert_array_equal(F.hardtanh(x).numpy(), np.array([-1, 1, 1], np.int8), strict=True)
+    assert_allclose(F.sigmoid(x).numpy(), 1 / (1 + np.exp([3, -2, -9])))
 
 
 @pytest.mark.parametrize(

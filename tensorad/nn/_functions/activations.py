@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorad._core.dispatch import apply
 from tensorad._core.tensor import Tensor
-from tensorad._ops import elementwise
+from tensorad._ops import elementwise, tails
 from tensorad._ops.creation import as_tensor
 from tensorad._ops.elementwise import expm1, select
 from tensorad._ops.fused.dense import gated
@@ -20,7 +20,7 @@ from tensorad._ops.fused.gates import gating
 from tensorad._ops.kinks import clamp, negative_part
 from tensorad._ops.pointwise import cast, scale
 from tensorad._ops.shape import one_axis
-from tensorad._ops.special import expit, log_expit
+from tensorad._ops.special import expit
 from tensorad._ops.views import reshaped
 from tensorad.nn._arguments import floating_operands
 
@@ -141,7 +141,7 @@ def hardswish(input: Any, inplace: bool = False) -> Tensor:
 
 
 def _elu(x: Tensor, alpha: float) -> Any:
-    return elementwise.relu(x) + expm1(negative_part(x)) * alpha
+    return elementwise.relu(x) + tails.expm1_below_zero(negative_part(x)) * alpha
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
@@ -159,7 +159,8 @@ def celu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     _nonzero("celu", "alpha", alpha)
 
     def formula(x: Tensor) -> Any:
-        return elementwise.relu(x) + expm1(negative_part(x) / alpha) * alpha
+        tail = tails.expm1_below_zero if alpha > 0 else expm1
+        return elementwise.relu(x) + tail(negative_part(x) / alpha) * alpha
 
     return _mapped("celu", formula, input, inplace)
 
@@ -174,12 +175,13 @@ def tanh(input: Any) -> Tensor:
 
 def sigmoid(input: Any) -> Tensor:
     """Return `1 / (1 + exp(-input))`."""
-    return _mapped("sigmoid", expit, input)
+    x = _real("sigmoid", input)
+    return _mapped("sigmoid", expit, x if x.dtype.kind == "f" else x * 1.0)
 
 
 def logsigmoid(input: Any) -> Tensor:
     """Return `log(sigmoid(input))`, accurate in both tails."""
-    return _mapped("logsigmoid", log_expit, input)
+    return _mapped("logsigmoid", lambda x: -tails.softplus(-x), input)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -188,7 +190,7 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
     def formula(x: Tensor) -> Any:
         scaled = x * beta
-        return select(scaled > threshold, x, log_expit(-scaled) / -beta)
+        return select(scaled > threshold, x, tails.softplus(scaled) / beta)
 
     return _mapped("softplus", formula, input)
 
@@ -230,7 +232,7 @@ def silu(input: Any, inplace: bool = False) -> Tensor:
 
 
 def _mish(x: Tensor) -> Any:
-    return gating(x, lambda inner: elementwise.tanh(-log_expit(-inner)))
+    return gating(x, lambda inner: elementwise.tanh(tails.softplus(inner)))
 
 
 def mish(input: Any, inplace: bool = False) -> Tensor:

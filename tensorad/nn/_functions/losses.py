@@ -18,7 +18,8 @@ from tensorad._ops.elementwise import exp, maximum, sqrt, square
 from tensorad._ops.kinks import clamp
 from tensorad._ops.pointwise import broadcast_shapes, cast
 from tensorad._ops.shape import one_axis
-from tensorad._ops.special import log_expit, xlogy
+from tensorad._ops.special import xlogy
+from tensorad._ops.tails import softplus
 from tensorad._ops.views import expanded
 from tensorad.nn._arguments import floating_operands
 from tensorad.nn._functions.activations import at_least_single
@@ -203,9 +204,7 @@ def binary_cross_entropy_with_logits(
     dtype, x, y, weights, boost = _operands(name, input, target, weight, pos_weight)
     _check_same_shape(name, x, y)
     _check_fit(name, "pos_weight", boost, x)
-    losses = weighed(y - 1, log_expit(-x)) - weighed(
-        y if boost is None else y * boost, log_expit(x)
-    )
+    losses = weighed(1 - y, softplus(x)) + weighed(y if boost is None else y * boost, softplus(-x))
     return reduced(_weighted(name, losses, weights), reduction, dtype)
 
 

@@ -53,6 +53,8 @@ RECORDS = [
     Record("clamp", lambda x, y: clamp(negative_part(x), y - 2, y / 4 - 0.25),
            lambda x, y: np.clip(np.minimum(x, 0), y - 2, y / 4 - 0.25), [[(3, 4), (4,)]], FLOATS,
            special=False),
+    Record("softplus of elu", lambda x: F.softplus(F.elu(x)),
+           lambda x: np.logaddexp(0, np.where(x > 0, x, np.expm1(x))), ANY_SHAPE, FLOATS),
     Record("binary_cross_entropy", lambda p, q: F.binary_cross_entropy(p, q, reduction="none"),
            _binary_cross_entropy, [[(2, 3), (2, 3)]], FLOATS, (0.2, 0.8)),
 ]  # fmt: skip
