@@ -5,7 +5,7 @@
 // both states, so a step is one launch beside its matrix product. The activated gates are kept,
 // and give the adjoint every slope but that of the cell state's tanh.
 //
-// Traffic, in states: the forward kernel reads 9 and writes 6. The adjoint reads 7 or 8, and
+// Traffic, in states: the forward kernel reads 9 and writes 6. The adjoint reads 7 to 9, and
 // writes 5.
 
 enum Gate { ENTER, FORGET, CANDIDATE, LEAVE, GATES };
@@ -56,15 +56,23 @@ __device__ inline real before_sigmoid(real cotangent, real value) {
 }
 
 template <int N>
+__device__ inline Pack<N> load_or_zeros(const real* maybe_from, i64 at) {
+    return maybe_from ? load<N>(maybe_from + at) : Pack<N>{};
+}
+
+template <int N>
 __device__ inline void lstm_step_back(
     real* d_gates, const real* gates, real* d_cell, const real* cell, const real* new_cell,
-    const real* maybe_d_hidden, const real* maybe_d_new, i64 rows, i64 size) {
+    const real* maybe_d_hidden, const real* maybe_d_more, const real* maybe_d_new, i64 rows,
+    i64 size) {
     each_unit<N>(rows, size, [&](i64 at, i64 first) {
         Pack<N> a[GATES];
         for (int gate = 0; gate < GATES; ++gate) a[gate] = load<N>(gates + first + gate * size);
         const Pack<N> before = load<N>(cell + at), after = load<N>(new_cell + at);
-        const Pack<N> d_hidden = maybe_d_hidden ? load<N>(maybe_d_hidden + at) : Pack<N>{};
-        Pack<N> d_state = maybe_d_new ? load<N>(maybe_d_new + at) : Pack<N>{};
+        Pack<N> d_state = load_or_zeros<N>(maybe_d_new, at);
+        Pack<N> d_hidden = load_or_zeros<N>(maybe_d_hidden, at);
+        const Pack<N> d_more = load_or_zeros<N>(maybe_d_more, at);
+        for (int k = 0; k < N; ++k) d_hidden.at[k] += d_more.at[k];
 #pragma unroll
         for (int k = 0; k < N; ++k) {
             const real enter = a[ENTER].at[k], forget = a[FORGET].at[k], leave = a[LEAVE].at[k];
@@ -81,15 +89,17 @@ __device__ inline void lstm_step_back(
     });
 }
 
-// A cotangent that is missing is zero.
+// The hidden state's cotangent comes as two terms: in a sequence, that of the step's own output and
+// that from the next step. A cotangent that is missing is zero.
 extern "C" __global__ void __launch_bounds__(256) lstm_cell_adjoint(
     real* d_gates, const real* gates, real* d_cell, const real* cell, const real* new_cell,
-    const real* maybe_d_hidden, const real* maybe_d_new, i64 rows, i64 size, int width) {
+    const real* maybe_d_hidden, const real* maybe_d_more, const real* maybe_d_new, i64 rows,
+    i64 size, int width) {
     if (width == 1) {
-        lstm_step_back<1>(
-            d_gates, gates, d_cell, cell, new_cell, maybe_d_hidden, maybe_d_new, rows, size);
+        lstm_step_back<1>(d_gates, gates, d_cell, cell, new_cell, maybe_d_hidden, maybe_d_more,
+                          maybe_d_new, rows, size);
     } else {
-        lstm_step_back<PACK>(
-            d_gates, gates, d_cell, cell, new_cell, maybe_d_hidden, maybe_d_new, rows, size);
+        lstm_step_back<PACK>(d_gates, gates, d_cell, cell, new_cell, maybe_d_hidden, maybe_d_more,
+                             maybe_d_new, rows, size);
     }
 }

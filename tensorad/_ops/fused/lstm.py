@@ -11,10 +11,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import isfinite
 from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import DType
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Array, Backend
@@ -62,21 +64,41 @@ def _slopes(gates: Any) -> Any:
     return (1 - gates) * (gates - _ranges(gates.shape[1] // 4, gates.dtype)[2])
 
 
-def _cell_adjoint(gates: Any, cell: Any, new: Any, *cotangents: Any, given: str) -> list[Any]:
-    """Return the cotangents of the gates' sum and of the cell state.
+def gathered(g: dict[int, Any]) -> tuple[list[Any], str]:
+    """Return those of the two states' cotangents that are not zero, and their letters: "h", "c"."""
+    numbers = [number for number in (0, 1) if number in g]
+    return [g[number] for number in numbers], "".join(["hc"[number] for number in numbers])
 
-    `given` names those that are not zero: "h" for the hidden state's, "c" for the cell state's.
-    """
+
+def spelled_out(cotangents: Sequence[Any], given: str) -> tuple[Any, Any]:
+    """Undo `gathered`: return the hidden and the cell state's cotangent, or None for each."""
+    return cotangents[0] if "h" in given else None, cotangents[-1] if "c" in given else None
+
+
+def _cotangents(gates: Any, cell: Any, new: Any, d_hidden: Any, d_new: Any) -> list[Any]:
+    """Return the cotangents of the gates' sum and of the cell state."""
     enter, forget, candidate, leave = gates_of(gates, 4)
-    d_new = cotangents[-1] if "c" in given else None
-    if "h" in given:
-        squashed = tanh(new)
-        d_leave = scale(cotangents[0], squashed)
-        d_new = total(d_new, scale(cotangents[0], leave * (1 - squashed * squashed)))
-    else:
+    if d_hidden is None:
         d_leave = scale(0.0, leave)
+    else:
+        squashed = tanh(new)
+        d_leave = scale(d_hidden, squashed)
+        d_new = total(d_new, scale(d_hidden, leave * (1 - squashed * squashed)))
     d_gates = joined([*[scale(d_new, other) for other in (candidate, cell, enter)], d_leave], 1)
     return [scale(d_gates, _slopes(gates)), scale(d_new, forget)]
+
+
+def tangents_of(gates: Any, cell: Any, new: Any, of_gates: Any, of_cell: Any) -> tuple[Any, ...]:
+    """Return the tangents of a step's results, given those of the gates' sum and the cell state."""
+    enter, forget, candidate, leave = gates_of(gates, 4)
+    squashed, of_hidden = tanh(new), None
+    of_new = None if of_cell is None else scale(of_cell, forget)
+    if of_gates is not None:
+        of_gates = scale(of_gates, _slopes(gates))
+        *parts, of_leave = gates_of(of_gates, 4)
+        of_new = total(of_new, *map(scale, parts, (candidate, cell, enter)))
+        of_hidden = scale(of_leave, squashed)
+    return total(of_hidden, scale(of_new, leave * (1 - squashed * squashed))), of_new, of_gates
 
 
 def _apart(gates: Array) -> Array:
@@ -84,43 +106,49 @@ def _apart(gates: Array) -> Array:
     return gates.reshape(len(gates), 4, gates.shape[1] // 4).swapaxes(0, 1)
 
 
-def _cell_numpy(of_input: Array, of_hidden: Array, cell: Array) -> list[Array]:
-    radius, middle, _ = _ranges(cell.shape[1], cell.dtype)
-    gates = np.add(of_input, of_hidden, empty_like(of_input))
+def _step_numpy(out: Sequence[Array], of_input: Array, of_hidden: Array, cell: Array) -> None:
+    (hidden, new, gates), (radius, middle, _) = out, _ranges(cell.shape[1], cell.dtype)
+    np.add(of_input, of_hidden, gates)
     gates *= radius
     np.tanh(gates, gates)
     gates *= radius
     gates += middle
     enter, forget, candidate, leave = _apart(gates)
-    new, hidden = np.multiply(forget, cell, empty_like(cell)), empty_like(cell)
+    np.multiply(forget, cell, new)
     new += np.multiply(enter, candidate, hidden)
-    return [np.multiply(np.tanh(new, hidden), leave, hidden), new, gates]
+    np.multiply(np.tanh(new, hidden), leave, hidden)
 
 
-def _cell_adjoint_numpy(
-    gates: Array, cell: Array, new: Array, *cotangents: Array, given: str
-) -> list[Array]:
-    d_gates, d_new = empty_like(gates), empty_like(cell)
+def _step_back_numpy(
+    out: Sequence[Array], gates: Array, cell: Array, new: Array, *cotangents: Array
+) -> None:
+    (d_gates, d_cell), (d_hidden, d_more, d_new) = out, cotangents
     enter, forget, candidate, leave = _apart(gates)
     d_enter, d_forget, d_candidate, d_leave = _apart(d_gates)
-    if "h" in given:
-        np.multiply(cotangents[0], np.tanh(new, d_new), d_leave)
-        np.subtract(cotangents[0], np.multiply(d_leave, d_new, d_new), d_new)
-        d_new *= leave
-        if "c" in given:
-            d_new += cotangents[1]
+    if d_hidden is None or d_more is None:
+        d_hidden = d_more if d_hidden is None else d_hidden
     else:
-        d_leave[...], d_new[...] = 0, cotangents[0]
-    np.multiply(d_new, candidate, d_enter)
-    np.multiply(d_new, cell, d_forget)
-    np.multiply(d_new, enter, d_candidate)
+        d_hidden = np.add(d_hidden, d_more, empty_like(cell))
+    if d_hidden is None:
+        d_leave[...], d_state = 0, d_new
+    else:
+        d_state = np.tanh(new, empty_like(cell))
+        np.multiply(d_hidden, d_state, d_leave)
+        np.subtract(d_hidden, np.multiply(d_leave, d_state, d_state), d_state)
+        d_state *= leave
+        if d_new is not None:
+            d_state += d_new
+    np.multiply(d_state, candidate, d_enter)
+    np.multiply(d_state, cell, d_forget)
+    np.multiply(d_state, enter, d_candidate)
     work = empty_like(gates)
     d_gates *= np.subtract(1, gates, work)
     d_gates *= np.subtract(gates, _ranges(cell.shape[1], cell.dtype)[2], work)
-    if not np.isfinite(np.vdot(d_gates, d_gates)):  # zero times anything must be zero
+    if isfinite(np.vdot(d_gates, d_gates)):
+        np.multiply(d_state, forget, d_cell)
+    else:  # zero times anything must be zero
         with RAW:
-            return _cell_adjoint(gates, cell, new, *cotangents, given=given)
-    return [d_gates, np.multiply(d_new, forget, d_new)]
+            d_gates[...], d_cell[...] = _cotangents(gates, cell, new, d_hidden, d_new)
 
 
 def _launch(
@@ -137,19 +165,44 @@ def _launch(
         launch(backend, "lstm.cu", name, gates[0].dtype, *plan, *gates, *states, rows, size, width)
 
 
-def _cell_cuda(backend: Backend, out: Sequence[Array], *operands: Array) -> None:
-    _launch(backend, "lstm_cell", (out[2], *operands[:2]), (*out[:2], operands[2]))
+def step(backend: Backend, out: Sequence[Array], *operands: Array) -> None:
+    """Write the results of `lstm_cell`. The gates may overwrite either of their shares."""
+    if backend is CPU:
+        _step_numpy(out, *operands)
+    else:
+        _launch(backend, "lstm_cell", (out[2], *operands[:2]), (*out[:2], operands[2]))
 
 
-def _cell_adjoint_cuda(
-    backend: Backend, out: Sequence[Array], *operands: Array, given: str
-) -> None:
-    gates, cell, new, *cotangents = operands
-    states = out[1], cell, new, *map(dict(zip(given, cotangents)).get, "hc")
-    _launch(backend, "lstm_cell_adjoint", (out[0], gates), states)
+def step_back(backend: Backend, out: Sequence[Array], gates: Array, *states: Array) -> None:
+    """Write the results of `lstm_cell_adjoint`.
+
+    The states are the old and the new cell state, two terms of the hidden state's cotangent, and
+    the new cell state's cotangent, which the old one's may overwrite. A cotangent may be None.
+    """
+    if backend is CPU:
+        _step_back_numpy(out, gates, *states)
+    else:
+        _launch(backend, "lstm_cell_adjoint", (out[0], gates), (out[1], *states))
 
 
-class _Cell(Fused):
+def _write_adjoint(backend: Backend, out: Sequence[Array], *operands: Array, given: str) -> None:
+    d_hidden, d_new = spelled_out(operands[3:], given)
+    step_back(backend, out, *operands[:3], d_hidden, None, d_new)
+
+
+class Written(Fused):
+    """A fused op whose one fast form, `write(backend, out, *operands)`, serves both devices."""
+
+    def __init__(self, name: str, composite: Any, infer: Any, write: Any, outputs: int) -> None:
+        def on_cpu(*operands: Array, **params: Any) -> list[Array]:
+            out = [CPU.empty(*spec) for spec in infer(*operands, **params)]
+            write(CPU, out, *operands, **params)
+            return out
+
+        super().__init__(name, composite, infer, on_cpu, write, outputs)
+
+
+class _Cell(Written):
     differentiable = True
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
@@ -157,8 +210,8 @@ class _Cell(Fused):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         d_gates = d_cell = None
-        if states := [number for number in (0, 1) if number in g]:
-            given, cotangents = "".join(["hc"[n] for n in states]), [g[n] for n in states]
+        cotangents, given = gathered(g)
+        if given:
             values = saved[_GATES], saved[2], saved[_CELL]
             d_gates, d_cell = lstm_cell_adjoint(*values, *cotangents, given=given)
         if 2 in g:  # only a higher derivative has one
@@ -166,30 +219,20 @@ class _Cell(Fused):
         return [d_gates, d_gates, d_cell]
 
     def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
-        enter, forget, candidate, leave = gates_of(saved[_GATES], 4)
-        squashed, of_gates, of_hidden = tanh(saved[_CELL]), total(*tangents[:2]), None
-        of_new = None if tangents[2] is None else scale(tangents[2], forget)
-        if of_gates is not None:
-            of_gates = scale(of_gates, _slopes(saved[_GATES]))
-            *parts, of_leave = gates_of(of_gates, 4)
-            of_new = total(of_new, *map(scale, parts, (candidate, saved[2], enter)))
-            of_hidden = scale(of_leave, squashed)
-        return total(of_hidden, scale(of_new, leave * (1 - squashed * squashed))), of_new, of_gates
+        return tangents_of(saved[_GATES], saved[2], saved[_CELL], total(*tangents[:2]), tangents[2])
 
 
 lstm_cell = _Cell(
     "lstm_cell",
     _cell,
     lambda of_input, of_hidden, cell: tuple([(x.shape, x.dtype) for x in (cell, cell, of_input)]),
-    _cell_numpy,
-    _cell_cuda,
+    step,
     outputs=3,
 )
-lstm_cell_adjoint = Fused(
+lstm_cell_adjoint = Written(
     "lstm_cell_adjoint",
-    _cell_adjoint,
+    lambda gates, cell, new, *g, given: _cotangents(gates, cell, new, *spelled_out(g, given)),
     lambda gates, cell, *others, given: ((gates.shape, gates.dtype), (cell.shape, cell.dtype)),
-    _cell_adjoint_numpy,
-    _cell_adjoint_cuda,
+    _write_adjoint,
     outputs=2,
 )

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorad._backend.layout import Layout
 from tensorad._core.tensor import Tensor
 from tensorad._ops.elementwise import relu, tanh
 from tensorad._ops.fused.lstm import gates_of, lstm_cell
+from tensorad._ops.fused.lstm_sequence import as_sequence, at_step, each_step, lstm_sequence
 from tensorad._ops.matmul import times_matrix
-from tensorad._ops.shape import joined
-from tensorad._ops.views import reshaped, view
 from tensorad.nn._functions.activations import sigmoid
 from tensorad.nn._functions.linear import linear
 
@@ -89,19 +87,18 @@ def one_step(mode: str, x: Tensor, state: State, weights: Weights) -> State:
     return _advance(mode, share, state, weights, bias)
 
 
-def all_steps(
-    mode: str, x: Tensor, state: State, weights: Weights, reverse: bool
-) -> tuple[Tensor, State]:
+def all_steps(mode: str, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, State]:
     """Return every hidden state for an input of shape (steps, batch, features), and the last state.
 
     One product serves the inputs of all steps. A step reads its own rows of that, and their
     cotangent is added in place, so both passes are linear in the number of steps.
     """
-    steps, batch, features = x.shape
-    shares, bias = _input_share(mode, reshaped(x, (steps * batch, features)), weights)
-    width, order, outputs = shares.shape[1], -1 if reverse else 1, []
-    for step in range(steps)[::order]:
-        share = view(shares, layout=Layout((batch, width), (width, 1), step * batch * width))
+    shares, bias = _input_share(mode, x, weights)
+    if mode == "LSTM" and weights.weight_hr is None and bias is None:
+        outputs, cell, _, _ = lstm_sequence(shares, *state, weights.weight_hh)
+        return outputs, (at_step(outputs, len(x) - 1), cell)
+    hiddens = []
+    for share in each_step(shares):
         state = _advance(mode, share, state, weights, bias)
-        outputs.append(state[0])
-    return reshaped(joined(outputs[::order], 0), (steps, *state[0].shape)), state
+        hiddens.append(state[0])
+    return as_sequence(hiddens), state

@@ -201,8 +201,8 @@ class _Layers(_Recurrent):
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 weights = self._weights(suffix, x.shape[2], x)
                 start = tuple([part[len(ends)] for part in starts])
-                output, end = all_steps(self.mode, x, start, weights, bool(reverse))
-                outputs.append(output)
+                output, end = all_steps(self.mode, x[::-1] if reverse else x, start, weights)
+                outputs.append(output[::-1] if reverse else output)
                 ends.append(end)
             x = joined(outputs, 2) if self.bidirectional else outputs[0]
         if not is_batched:

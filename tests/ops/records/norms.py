@@ -1,10 +1,11 @@
-"""The norms, and the LSTM cell."""
+"""The norms, and the LSTM."""
 
 import numpy as np
 
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._ops.fused.lstm import lstm_cell
+from tensorad._ops.fused.lstm_sequence import lstm_sequence
 from tests.ops.record import FLOATS, Record
 
 EPS = 0.5  # keeps tied values well-conditioned
@@ -24,6 +25,19 @@ def _cell(of_input, of_hidden, cell):
     return np.hstack([np.tanh(new) / (1 + np.exp(-leave)), new])
 
 
+def _sequence(shares, hidden, cell, weight):
+    states = []
+    for share in shares:
+        hidden, cell = np.hsplit(_cell(share, hidden @ weight.T, cell), 2)
+        states.append(hidden)
+    return np.stack([*states, cell])
+
+
+def _fused_sequence(*operands):
+    hiddens, cell, _, _ = lstm_sequence(*operands)
+    return ta.concatenate([hiddens, cell[None]])
+
+
 RECORDS = [
     Record("layer_norm", lambda x, w, b: F.layer_norm(x, w.shape, w, b, EPS),
            lambda x, w, b: _standard(x, 1) * w + b,
@@ -37,4 +51,6 @@ RECORDS = [
            [[(3, 2), *[(2,)] * 4]], FLOATS, (0.1, 2.0)),
     Record("lstm_cell", lambda *operands: ta.concatenate(lstm_cell(*operands)[:2], axis=1), _cell,
            [[(2, 8), (2, 8), (2, 2)], [(0, 4), (0, 4), (0, 1)]], FLOATS),
+    Record("lstm_sequence", _fused_sequence, _sequence, [[(2, 2, 4), (2, 1), (2, 1), (4, 1)]],
+           FLOATS[:2]),
 ]  # fmt: skip
