@@ -11,6 +11,8 @@
 // Traffic: training reads `x` twice and writes the result; given statistics, it is read once. The
 // adjoint reads `x` and the cotangent twice, and writes once. Second reads often come from cache.
 
+constexpr int BLOCK_WARPS = 8;  // at most, which the launch bounds enforce
+
 struct Batch {
     i64 samples, channels, positions;
 };
@@ -58,11 +60,13 @@ struct Sums {
 // Every thread of the block must call it, once in a kernel.
 template <typename Part>
 __device__ inline Part merge_along_y(Part own) {
-    __shared__ Part of_lane[MAX_WARPS][WARP];
+    __shared__ Part of_lane[BLOCK_WARPS][WARP];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
     for (int gap = blockDim.x; gap < WARP; gap *= 2) {
         Part other;
-        for (int k = 0; k < Part::SIZE; ++k) other.at[k] = __shfl_xor_sync(ALL_LANES, own.at[k], gap);
+        for (int k = 0; k < Part::SIZE; ++k) {
+            other.at[k] = __shfl_xor_sync(ALL_LANES, own.at[k], gap);
+        }
         own = own.with(other);
     }
     of_lane[thread / WARP][thread % WARP] = own;
@@ -120,7 +124,7 @@ __device__ inline Moments own_moments(const real* x, Batch batch, int width) {
     return width == 1 ? own_moments<1>(x, batch) : own_moments<PACK>(x, batch);
 }
 
-extern "C" __global__ void batch_norm_moments(
+extern "C" __global__ void __launch_bounds__(256) batch_norm_moments(
     real* parts, const real* x, i64 samples, i64 channels, i64 positions, int width) {
     leave_part(parts, own_moments(x, {samples, channels, positions}, width), channels);
 }
@@ -144,7 +148,7 @@ __device__ inline void normalize_channel(
     else shift_and_scale<PACK>(out, x, mean, gain, bias, batch);
 }
 
-extern "C" __global__ void batch_norm(
+extern "C" __global__ void __launch_bounds__(256) batch_norm(
     real* out, real* means, real* variances, const real* maybe_parts, const real* x,
     const real* maybe_weight, const real* maybe_bias, real eps, i64 samples, i64 channels,
     i64 positions, int width) {
@@ -157,7 +161,7 @@ extern "C" __global__ void batch_norm(
     normalize_channel(out, x, mean, variance, maybe_weight, maybe_bias, eps, batch, width);
 }
 
-extern "C" __global__ void frozen_batch_norm(
+extern "C" __global__ void __launch_bounds__(256) frozen_batch_norm(
     real* out, const real* x, const real* means, const real* variances, const real* maybe_weight,
     const real* maybe_bias, real eps, i64 samples, i64 channels, i64 positions, int width) {
     const i64 c = grid_x();
@@ -182,7 +186,9 @@ __device__ inline Sums own_sums(const real* d_out, const real* x, Standard stand
     Sums own = {};
     each_pack<N>(batch, [&](i64 at) {
         const Pack<N> g = load<N>(d_out + at), values = load<N>(x + at);
-        for (int k = 0; k < N; ++k) own = own.with({{scale(g.at[k], standard(values.at[k])), g.at[k]}});
+        for (int k = 0; k < N; ++k) {
+            own = own.with({{scale(g.at[k], standard(values.at[k])), g.at[k]}});
+        }
     });
     return own;
 }
@@ -193,11 +199,12 @@ __device__ inline Sums own_sums(
     return own_sums<PACK>(d_out, x, standard, batch);
 }
 
-extern "C" __global__ void batch_norm_sums(
+extern "C" __global__ void __launch_bounds__(256) batch_norm_sums(
     real* parts, const real* d_out, const real* x, const real* means, const real* variances,
     real eps, i64 samples, i64 channels, i64 positions, int width) {
     const Standard standard(means, variances, eps, channels);
-    leave_part(parts, own_sums(d_out, x, standard, {samples, channels, positions}, width), channels);
+    const Batch batch = {samples, channels, positions};
+    leave_part(parts, own_sums(d_out, x, standard, batch, width), channels);
 }
 
 // The cotangent of `x` is `gain` times what is left of the result's without its mean (`level`)
@@ -218,7 +225,7 @@ __device__ inline void pull_channel(
 }
 
 // Statistics that are `frozen` were given, and did not come from `x`.
-extern "C" __global__ void batch_norm_adjoint(
+extern "C" __global__ void __launch_bounds__(256) batch_norm_adjoint(
     real* d_x, real* d_weight, real* d_bias, const real* maybe_parts, const real* d_out,
     const real* x, const real* means, const real* variances, const real* maybe_weight, real eps,
     int frozen, i64 samples, i64 channels, i64 positions, int width) {

@@ -120,7 +120,7 @@ extern "C" __global__ void layer_norm_affine(
     real of_weight = 0, of_bias = 0;
     for (i64 r = grid_y(); c < columns && r < rows; r += grid_height()) {
         const real g = d_out[r * columns + c];
-        of_weight += scale(g, (x[r * columns + c] - means[r]) / sqrt(variances[r] + eps));
+        of_weight += scale(g, (x[r * columns + c] - means[r]) * rsqrt(variances[r] + eps));
         of_bias += g;
     }
     of_weight = sum_along_y(of_weight);

@@ -113,11 +113,17 @@ def _norm_adjoint(
 
 # The NumPy forms. `einsum` sums products with no temporary, and short rows faster than `sum`.
 
+_LONGEST_NARROW_SUM = 4096  # it adds in order, so float32 loses digits along a longer axis
+
 
 def _sums(*factors: Array, by_weight: bool = False) -> Array:
     """Return the sum of the product over each row or channel, or over what shares a weight."""
-    axes, kept = ("rc", "c" if by_weight else "r") if factors[0].ndim == 2 else ("ncp", "c")
-    return np.einsum(f"{','.join([axes] * len(factors))}->{kept}", *factors)
+    x = factors[0]
+    axes, kept = ("rc", "c" if by_weight else "r") if x.ndim == 2 else ("ncp", "c")
+    formula = f"{','.join([axes] * len(factors))}->{kept}"
+    if max([size for axis, size in zip(axes, x.shape) if axis != kept]) <= _LONGEST_NARROW_SUM:
+        return np.einsum(formula, *factors)
+    return np.einsum(formula, *factors, dtype=np.float64).astype(x.dtype)
 
 
 def _finished(deviations: Array, out: Array, factor: Array, affine: Sequence[Array]) -> Array:
@@ -168,7 +174,7 @@ def _norm_adjoint_numpy(
     else:
         part = np.multiply(g, weight[0], empty_like(x)) if weight else g
         along, level = _sums(part, work), _sums(part) if centred else None
-    if not (np.isfinite(along * factor).all() and factor.all()):  # zero times it must be zero
+    if not np.isfinite(along * factor).all():  # zero times anything must be zero
         with RAW:
             return _cotangents(g, x, *rest, eps=eps, centred=centred, frozen=frozen)
     if not frozen:

@@ -69,7 +69,8 @@ def by_channels(samples: int, channels: int, run: int) -> tuple[Dimensions, Dime
     width, items = power_of_two(min(channels, pieces(WARP, run)), 1, WARP), samples * run
     height = power_of_two(items, WARP // width, THREADS // width)
     across = pieces(channels, width)
-    down = min(pieces(items, height * BATCH), isqrt(items), grids.BLOCKS // across)
+    depth = BATCH if items <= height * BATCH else 2  # with two launches anyway, spread the work
+    down = min(pieces(items, height * depth), isqrt(items), grids.BLOCKS // across)
     return (across, max(down, 1)), (width, height)
 
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.layout import Shape
+from tensorad._core.mode import GRAD
 from tensorad._core.tensor import Tensor
 from tensorad._linalg.norms import vector_norm
-from tensorad._ops.creation import ones_like, stop_gradient
+from tensorad._ops.creation import ones_like
 from tensorad._ops.elementwise import where
 from tensorad._ops.fused import norms
-from tensorad._ops.pointwise import cast
+from tensorad._ops.pointwise import cast, shape_of
 from tensorad._ops.shape import several_axes
 from tensorad._ops.views import reshaped
 from tensorad.nn._arguments import checked_size, floating_operands, refuse_unsupported
+from tensorad.nn._functions.activations import at_least_single
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
-
-_SINGLE = np.dtype(np.float32)
 
 
 def checked_shape(name: str, normalized_shape: Any) -> Shape:
@@ -33,10 +33,15 @@ def checked_shape(name: str, normalized_shape: Any) -> Shape:
     return tuple([checked_size(name, "normalized_shape", size) for size in sizes])
 
 
+def check_number(name: str, argument: str, value: Any) -> None:
+    """Raise unless `value` is one real number, which under `ta.compile` may be a tensor."""
+    if not isinstance(value, float | Real | Tensor) or shape_of(value):
+        raise TypeError(f"{name}: {argument} is {value!r}, expected a number.")
+
+
 def checked_eps(name: str, eps: Any) -> float:
     """Return `eps` as a finite float that is not negative."""
-    if type(eps) is not float and not isinstance(eps, Real | Tensor):
-        raise TypeError(f"{name}: eps is {eps!r}, expected a number.")
+    check_number(name, "eps", eps)
     if not 0 <= (value := float(eps)) < inf:
         raise ValueError(f"{name}: eps is {value}, but must be finite and not negative.")
     return value
@@ -69,7 +74,7 @@ def _check_channels(name: str, x: Tensor, **tensors: Tensor | None) -> None:
 
 def _widened(x: Tensor, shape: Shape) -> Tensor:
     """Return `x` in that shape, and in float32 at least: squares soon overflow float16."""
-    return reshaped(cast(x, _SINGLE) if x.dtype.itemsize == 2 else x, shape)
+    return reshaped(at_least_single(x), shape)
 
 
 def _affine(weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
@@ -95,7 +100,7 @@ def _row_norm(name: str, operands: Sequence[Any], shape: Any, eps: Any, centred:
         )
     _check_shapes(name, shape, "normalized_shape", weight=weight, bias=bias)
     if eps is None and not centred:
-        eps = np.finfo(np.promote_types(x.dtype, _SINGLE)).eps
+        eps = np.finfo(np.promote_types(x.dtype, np.float32)).eps
     eps = checked_eps(name, eps)
     if not x.size:
         x = x * (1 if weight is None else weight)
@@ -206,20 +211,19 @@ def batch_norm(
         return _by_channel(x * 1, weight, bias)
     batch, affine = _widened(x, shape), _affine(weight, bias)
     if not training:
-        moments = [_widened(moment, moment.shape) for moment in (mean, variance)]
+        moments = map(at_least_single, (mean, variance))
         out = norms.frozen_batch_norm(batch, *moments, *affine, eps=eps)
     else:
         out, mean, variance = norms.batch_norm(batch, *affine, eps=eps)
         if running_mean is not None:
-            mean, variance = stop_gradient((mean, variance))
-            _advance(name, running, (mean, variance * (count / (count - 1))), momentum)
+            with GRAD[False]:
+                _advance(name, running, (mean, variance * (count / (count - 1))), momentum)
     return reshaped(cast(out, x.dtype), x.shape)
 
 
 def _advance(name: str, running: Sequence[Any], latest: Sequence[Tensor], momentum: Any) -> None:
     """Move both running statistics towards the batch's, or neither."""
-    if not isinstance(momentum, Real | Tensor):
-        raise TypeError(f"{name}: momentum is {momentum!r}, expected a number.")
+    check_number(name, "momentum", momentum)
     values = []
     for old, new in zip(running, latest):
         if not isinstance(old, Tensor) or old._stands_for_host_data() or old.dtype.kind != "f":
@@ -229,7 +233,7 @@ def _advance(name: str, running: Sequence[Any], latest: Sequence[Tensor], moment
             )
         if old._view is not None and old._view.refuses_writes:
             raise ValueError(f"{name}: a running statistic is a read-only view. Pass a .copy().")
-        value = cast((1 - momentum) * stop_gradient(old) + momentum * new, old.dtype)
+        value = cast((1 - momentum) * old + momentum * new, old.dtype)
         if value._batch() is not old._batch():
             raise RuntimeError(
                 f"{name}: under vmap each example would move the same running statistics. Call "
@@ -253,7 +257,7 @@ def normalize(
     name = "normalize"
     refuse_unsupported(name, out=(out, None))
     (x,), eps = floating_operands(name, input), checked_eps(name, eps)
-    wide = _widened(x, x.shape)
+    wide = at_least_single(x)
     axes = several_axes(name, tuple(dim) if isinstance(dim, Sequence) else dim, x.ndim)
     length = vector_norm(wide, axis=axes, keepdims=True, ord=p)
     return cast(wide / where(length < eps, eps, length), x.dtype)

@@ -158,6 +158,8 @@ class _BatchNorm(_Norm):
         channels = checked_size(name, "num_features", num_features)
         super().__init__((channels,), affine, bias, device, dtype)
         self.num_features, self.eps = channels, norms.checked_eps(name, eps)
+        if momentum is not None:
+            norms.check_number(name, "momentum", momentum)
         self.momentum, self.affine = momentum, affine
         self.track_running_stats = track_running_stats
         mean = zeros(channels, np.float32 if dtype is None else dtype, device=device)

@@ -17,7 +17,8 @@ CASES = {
         ("batch_norm", norm_case, norms.batch_norm, {}, _BATCHES),
         ("batch_norm_adjoint", adjoint_case, norms.batch_norm_adjoint, {}, _BATCHES),
         ("frozen_batch_norm", norm_case, norms.frozen_batch_norm, {}, _FROZEN),
-        ("frozen_batch_norm_adjoint", adjoint_case, norms.batch_norm_adjoint, {"frozen": True}, _FROZEN),
+        ("batch_norm_adjoint-frozen", adjoint_case, norms.batch_norm_adjoint, {"frozen": True},
+         _FROZEN),
     ]
     for shape, affine in batches
 }  # fmt: skip
