@@ -9,30 +9,12 @@ from tensorad import nn
 from tensorad._core.mode import switch
 from tensorad._ops.fused import attention
 from tensorad.nn import functional as F
-from tests.nn.peers import check_against_pytorch, draws
+from tests.nn.peers import draws
+from tests.nn.sequences import LATER, arrays, check_against_pytorch, hidden
 from tests.ops.test_completeness import Census
 from tests.tools import installed_torch
 
 attend = F.scaled_dot_product_attention
-
-
-@pytest.fixture(autouse=True)
-def twice_differentiable_peer():
-    """PyTorch's fused attention has no second derivative."""
-    installed_torch()
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
-
-
-def arrays(*shapes):
-    return [draws(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-
-
-def hidden(*shape):
-    """Return a mask that is true for some keys, but never for the first."""
-    return (draws(*shape, seed=9) > 0.3) & (np.arange(shape[-1]) > 0)
 
 
 def ops_of(function, *args, **kwargs):
@@ -111,6 +93,19 @@ def test_a_tensor_scale_has_a_gradient(device):
     assert slope.item() == pytest.approx((above - below) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.parametrize("varied", [(0,), (1,), (2,), (3,), (0, 1, 2, 3)])
+def test_a_forward_jacobian_agrees_with_differences(varied, device):
+    """Unlike `jvp`, it runs the fused ops' own forward rules."""
+    operands = arrays(*HEADS, (4, 5))
+
+    def moved(t):
+        moving = [x + t * np.cos(x) if n in varied else x for n, x in enumerate(operands)]
+        return F.log_softmax(attend(*map(ta.asarray, moving), is_causal=True), 1)
+
+    expected = (moved(1e-6).numpy() - moved(-1e-6).numpy()) / 2e-6
+    assert_allclose(ta.jacobian(moved, mode="forward")(ta.zeros(())).numpy(), expected, 1e-6, 1e-8)
+
+
 def test_dropout_acts_on_the_weights(device):
     ta.random.seed(0)
     weights = attend(np.zeros((50, 1)), np.zeros((20, 1)), np.eye(20), dropout_p=0.75).numpy()
@@ -136,6 +131,7 @@ def test_short_sequences_on_cuda_take_one_kernel(device):
         (HEADS, {"attn_mask": np.ones((5, 4))}, ValueError, r"attn_mask has shape \(5, 4\)"),
         (HEADS, {"attn_mask": np.ones((2, 1, 1, 4, 5))}, ValueError, "does not broadcast"),
         (HEADS, {"attn_mask": np.ones((4, 5), int)}, TypeError, "expected bool or floats"),
+        (HEADS, {"scale": np.ones(6)}, TypeError, "expected one number"),
         (HEADS, {"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
     ],
 )
@@ -161,7 +157,6 @@ def layer_with(options, which, keywords):
 SELF, CROSS, APART = (0, 0, 0), (0, 1, 1), (0, 1, 2)
 QUERIES, KEYS = (4, 3, 6), (5, 3, 6)
 EXTRA = {"add_bias_kv": True, "add_zero_attn": True}
-LATER = ~np.tri(4, dtype=bool)
 LAYER_CASES = {
     "self": ({}, SELF, [QUERIES], None, None),
     "batch first": ({"batch_first": True}, SELF, [(3, 4, 6)], hidden(3, 4), LATER),

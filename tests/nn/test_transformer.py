@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensorad as ta
 from tensorad import nn
 from tensorad.nn import functional as F
-from tests.nn.peers import check_against_pytorch, draws
-from tests.nn.test_attention import LATER, arrays, hidden, twice_differentiable_peer  # noqa: F401
+from tests.compiler.support import program
+from tests.nn.peers import draws
+from tests.nn.sequences import LATER, arrays, check_against_pytorch, hidden
 from tests.tools import installed_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
@@ -108,6 +109,19 @@ def test_dropout_is_the_same_compiled(device):
         runs.append([run(x).numpy() for _ in range(2)])
     assert compiled.stats.replays == 1 and not np.allclose(*runs[0])
     assert_allclose(*runs, 1e-9)
+
+
+def test_a_training_step_is_wholly_native(c_compiler):
+    model = nn.TransformerEncoderLayer(6, 2, 7, 0.0, "gelu", norm_first=True)
+    opt = ta.optim.SGD(model.parameters(), 0.1)
+
+    def step(source, padding):
+        opt.zero_grad()
+        result = model(source, src_key_padding_mask=padding, is_causal=True)
+        F.log_softmax(result, -1).mean().backward()
+        opt.step()
+
+    assert all(each.is_native for each in program(step, SOURCE, hidden(3, 5)).steps)
 
 
 def test_transforms_agree_with_backward(device):

@@ -27,7 +27,7 @@ from tensorad._ops.pointwise import fit, scale, spread_over, summed
 from tensorad._ops.views import expanded
 
 LONGEST = 256  # queries or keys. Beyond this, cuBLAS is expected to repay the scores' traffic.
-WIDEST = 128  # features of a key or a value: a tile of attention.cu must hold a chunk of rows
+WIDEST = 128  # features of a key or a value. In float64 such a row takes half a warp.
 _SLICE_BYTES = 64  # of a row, in each thread's registers: SLICE in attention.cu
 _THREADS = 128  # in a block. They need so many registers that larger blocks would run singly.
 
@@ -51,6 +51,10 @@ def _cotangents(g: Any, out: Any, q: Any, k: Any, v: Any, *mask: Any, **params: 
     return [d_q, d_k, matmul_op(weights.mT, g, transposed=False), d_scores]
 
 
+def _is_short(q: Any, v: Any) -> bool:
+    return max(q.shape[-2], v.shape[-2]) <= LONGEST and max(q.shape[-1], v.shape[-1]) <= WIDEST
+
+
 def _division(q: Array, v: Array, rows: int) -> tuple[Dimensions, Dimensions]:
     """Return the grid and the block in which the threads along x share one of `rows` rows."""
     lanes = power_of_two(pieces(max(q.shape[-1], v.shape[-1]) * q.itemsize, _SLICE_BYTES), 1, WARP)
@@ -67,8 +71,11 @@ def _problem(
     keys, value_width = v.shape[-2:]
     require(name, (*stack, keys, width), k)
     require(name, (*stack, keys, value_width), v)
-    if max(width, value_width) > WIDEST:
-        raise ValueError(f"{name}: got {width} and {value_width} features, at most {WIDEST} fit.")
+    if not _is_short(q, v):
+        raise ValueError(
+            f"{name}: got queries of shape {q.shape} and values of shape {v.shape}, but takes at "
+            f"most {LONGEST} rows of {WIDEST} features."
+        )
     pack = min(pack_width(x.shape[-1], x) for x in (q, k, v, *others))
     sizes = prod(stack), queries, keys, width, value_width, pack
     masking = mask_arguments(name, backend, (*stack, queries, keys), *mask)
@@ -107,7 +114,7 @@ class _Attention(Fused):
         return (OUTPUT, *range(len(tracked)))
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
-        values = [saved[position] for position in self.saves(node.inputs)]
+        values = [saved[position] for position in self.saves(tuple(inputs))]
         if not any(inputs[3:]):
             return [*attention_adjoint(g, *values, **node.params), None][: len(inputs)]
         *parts, d_scores = _cotangents(g, *values, **node.params)
@@ -149,8 +156,7 @@ attention_adjoint = Fused(
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, factor: float, causal: bool) -> Tensor:
     """Return the attention of `q`, to whose leading axes those of the other operands broadcast."""
-    is_short = max(q.shape[-2], k.shape[-2]) <= LONGEST and max(q.shape[-1], v.shape[-1]) <= WIDEST
-    if q._backend is CPU or not is_short:
+    if q._backend is CPU or not _is_short(q, v):
         return _attention(q, k, v, *mask, factor=factor, causal=causal)
     k, v = [expanded(x, q.shape[:-2] + x.shape[-2:]) for x in (k, v)]
     return attention(q, k, v, *mask, factor=factor, causal=causal)

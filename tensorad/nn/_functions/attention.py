@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,12 @@ _NAME = "scaled_dot_product_attention"
 
 
 def additive_mask(name: str, argument: str, mask: Any, like: Tensor, hides: bool) -> Tensor:
-    """Return what a mask adds to the scores of `like`. A boolean one `hides` where it is that."""
+    """Return what a mask adds to the scores of `like`. If boolean, it hides where it is `hides`."""
     mask = as_tensor(name, mask, like)
     common_backend(name, (like, mask))
     if mask.dtype.kind == "b":
-        zero, lowest = np.array([0, -np.inf], _working_dtype(like))
-        return select(mask, lowest, zero) if hides else select(mask, zero, lowest)
-    if mask.dtype.kind != "f":
+        mask = select(mask, -np.inf, 0.0) if hides else select(mask, 0.0, -np.inf)
+    elif mask.dtype.kind != "f":
         raise TypeError(
             f"{name}: {argument} has dtype {mask.dtype}, expected bool or floats. "
             "Convert with .astype(bool)."
@@ -130,6 +130,8 @@ def scaled_dot_product_attention(
             [5.]])
     """
     dropout_p = checked_probability(_NAME, "dropout_p", dropout_p)
+    if not (scale is None or isinstance(scale, Real) or getattr(scale, "shape", None) == ()):
+        raise TypeError(f"{_NAME}: scale is {scale!r}, expected one number.")
     q, k, v = floating_operands(_NAME, query, key, value)
     fits = min(q.ndim, k.ndim, v.ndim) >= 2 + bool(enable_gqa)
     if not fits or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
