@@ -1,5 +1,7 @@
 """`checkpoint`: the same gradients from less memory."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -86,10 +88,14 @@ def test_memory_falls(name, counts):
     x, results, peaks = np.linspace(-1, 1, 40_000), [], []
     for wrap in (lambda f: f, ta.checkpoint):
         function = AROUND[name](stepped(wrap, *counts))
-        if name == "compiled":
+        arena = 0
+        if name == "compiled":  # the first call leaves the plan with the memory that it works in
+            gc.collect()
+            before = ta.memory.stats().bytes_in_use
             function(x)
+            arena = ta.memory.stats().bytes_in_use - before
         ta.memory.release()
-        peaks.append(peak_of(lambda function=function: results.append(function(x).numpy())))
+        peaks.append(arena + peak_of(lambda f=function: results.append(f(x).numpy())))
     np.testing.assert_allclose(*results, 1e-12)
     assert peaks[1] < peaks[0] / 3
 
