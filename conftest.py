@@ -8,7 +8,10 @@ import pytest
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._backend.cpu import CPU
+from tensorad._compiler import toolchain
+from tensorad._compiler.errors import ToolchainError
 from tensorad._core.mode import Mode, current_mode
+from tests.tools import missing
 
 pytest_plugins = ["tests.cuda.fixtures"]
 
@@ -32,6 +35,14 @@ def no_leaked_mode():
     yield
     assert current_mode() == Mode()
     assert ta.current_device() == "cpu"
+
+
+@pytest.fixture
+def c_compiler():
+    try:
+        return toolchain.find_compiler()
+    except ToolchainError as fault:
+        missing(str(fault))
 
 
 @pytest.fixture
