@@ -1,8 +1,9 @@
 """Questions about CUDA. The first one imports CuPy."""
 
+from tensorad._backend import cublas as _cublas
 from tensorad._backend import cuda as _cuda
 
-__all__ = ["device_count", "is_available", "synchronize"]
+__all__ = ["allow_tf32", "device_count", "is_available", "synchronize"]
 
 
 def is_available() -> bool:
@@ -26,6 +27,24 @@ def device_count() -> int:
     True
     """
     return _cuda.device_count()
+
+
+def allow_tf32(allowed: bool) -> bool:
+    """Say whether float32 matrix products on CUDA may use TF32, and return the previous setting.
+
+    TF32 rounds the factors to 10 bits and runs on tensor cores. It is off at first. The setting
+    holds for the whole process, compiled functions included.
+
+    Examples
+    --------
+    >>> previous = ta.cuda.allow_tf32(True)
+    >>> ta.cuda.allow_tf32(previous)
+    True
+    """
+    if not isinstance(allowed, bool):
+        raise TypeError(f"allow_tf32: got {allowed!r}, expected True or False.")
+    previous, _cublas.allows_tf32 = _cublas.allows_tf32, allowed
+    return previous
 
 
 def synchronize() -> None:

@@ -1,4 +1,5 @@
-/* Scalar functions of one floating type. It is pasted once with TA_BITS 32 and once with 64.
+/* Scalar functions of one floating type. It is pasted once with TA_BITS 32 and once with 64,
+ * each time before common/scalars.h.
  *
  * exp, log and tanh have no branch and call nothing, so loops over them vectorise. They stay
  * within 4 ulp, and keep NaN, infinities and subnormals. */
@@ -114,53 +115,6 @@ TA_INLINE real NAMED(ta_log)(real x) {
     return (x > 0) & (x < infinity) ? result : special;
 }
 
-/* The product in which zero times anything is zero. */
-TA_INLINE real NAMED(ta_scale)(real x, real y) {
-    real product = x * y;
-    real mended = y == 0 ? 0 : product; /* one test a choice, or gcc may not vectorise it */
-    mended = x == 0 ? 0 : mended;
-    return product != product ? mended : product;
-}
-
-TA_INLINE real NAMED(ta_logaddexp)(real x, real y) {
-    if (x == y) return x + (real)0.6931471805599453; /* equal infinities have no difference */
-    return (x > y ? x : y) + NAMED(log1p)(NAMED(ta_exp)(-NAMED(fabs)(x - y)));
-}
-
-TA_INLINE real NAMED(ta_logaddexp2)(real x, real y) {
-    if (x == y) return x + 1;
-    real rest = NAMED(log1p)(NAMED(exp2)(-NAMED(fabs)(x - y)));
-    return (x > y ? x : y) + (real)1.4426950408889634 * rest;
-}
-
-/* As in SciPy, an infinity comes back with its sign. */
-TA_INLINE real NAMED(ta_gammaln)(real x) {
-    int sign;
-    return x - x == 0 ? (real)lgamma_r(x, &sign) : x;
-}
-
-/* Near a half the odds are near 1, and their logarithm would keep few digits. */
-TA_INLINE real NAMED(ta_logit)(real x) {
-    return x > 0.25 && x < 0.75 ? 2 * NAMED(atanh)(2 * x - 1) : NAMED(ta_log)(x / (1 - x));
-}
-
-/* Python's remainder, which has the sign of the divisor. */
-TA_INLINE real NAMED(ta_remainder)(real x, real y) {
-    real rest = NAMED(fmod)(x, y);
-    if (rest == 0) return NAMED(copysign)(0, y);
-    return (rest < 0) != (y < 0) ? rest + y : rest;
-}
-
-/* The quotient that goes with it. floor(x / y) is one too high where x / y rounds up. */
-TA_INLINE real NAMED(ta_floor_divide)(real x, real y) {
-    if (y == 0) return x / y;
-    real rest = NAMED(fmod)(x, y);
-    real quotient = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));
-    if (quotient == 0) return NAMED(copysign)(0, x / y);
-    real whole = NAMED(floor)(quotient);
-    return quotient - whole > (real)0.5 ? whole + 1 : whole;
-}
-
 /* Matrix products live in other libraries: ours from matmul.c, and a BLAS. The loader fills in
  * whichever of these two addresses a plan uses. */
 void (*NAMED(ta_matmul))(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col,
@@ -175,9 +129,7 @@ TA_INLINE void NAMED(ta_blas)(int m, int n, int k, const real *a, char a_form, i
     NAMED(ta_gemm)(&b_form, &a_form, &n, &m, &k, &one, b, &b_lead, a, &a_lead, &zero, c, &n);
 }
 
-#undef real
 #undef word
-#undef NAMED
 #undef FRACTION_BITS
 #undef EXPONENT_BIAS
 #undef LN2_HIGH

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cublas import Blas
 from tensorad._backend.cuda_arrays import CuPyBackend
 from tensorad._backend.errors import DeviceError
 from tensorad._backend.protocol import Backend
@@ -56,11 +57,11 @@ class Probe:
         with self._lock:
             if index not in self.backends and index not in self._faults:
                 try:
-                    _try_out(cupy, index)
+                    blas = _try_out(cupy, index)
                 except DeviceError as error:
                     self._faults[index] = str(error)
                 else:
-                    self.backends[index] = CuPyBackend(cupy, index)
+                    self.backends[index] = CuPyBackend(cupy, index, blas)
         if index in self._faults:
             raise DeviceError(self._faults[index])
         return self.backends[index]
@@ -115,7 +116,7 @@ def _driver_problem(version: int | None, error: Exception) -> str:
     )
 
 
-def _try_out(cupy: Any, index: int) -> None:
+def _try_out(cupy: Any, index: int) -> Blas:
     """Use each library once. CuPy loads them lazily, so a missing one would fail mid-step."""
     problem = "cannot be opened", "Check in `nvidia-smi` that it is free and has memory to spare"
     try:
@@ -128,6 +129,7 @@ def _try_out(cupy: Any, index: int) -> None:
             cupy.add(ones, ones).get()
             problem = "cannot multiply matrices, which takes cuBLAS", f"To install it, {_INSTALL}"
             cupy.matmul(ones, ones).get()
+            return Blas(cupy.cuda)
     except Exception as error:
         raise DeviceError(f"device: cuda:{index} {problem[0]} ({error}). {problem[1]}.") from None
 

@@ -6,7 +6,10 @@ The signature is read from the source that is compiled, so the two cannot drift 
 """
 
 import re
-from functools import cache
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -29,6 +32,7 @@ TABLE = 48
 REALS: dict[DType, str] = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 """The dtypes that a hand-written kernel is built for, and what `real` stands for in each."""
 
+_OPENING = r'extern "C" __global__ void (?:__launch_bounds__\((\d+)\)\s+)?'
 _C_TYPES: dict[str, DType] = {
     "int": np.dtype(np.int32),
     "bool": np.dtype(np.bool_),
@@ -36,6 +40,23 @@ _C_TYPES: dict[str, DType] = {
     "u64": np.dtype(np.uint64),
     **{name: dtype for dtype, name in REALS.items()},
 }
+
+
+class _ThreadState(threading.local):
+    gate: Any = None
+
+
+_thread = _ThreadState()
+
+
+@contextmanager
+def gated(failed: Any) -> Iterator[None]:
+    """Make the kernels that this thread launches do nothing if the int32 array `failed` is set."""
+    _thread.gate = failed
+    try:
+        yield
+    finally:
+        _thread.gate = None
 
 
 class Parameter(NamedTuple):
@@ -53,8 +74,7 @@ class Parameter(NamedTuple):
 def _declaration(source: str, name: str, real: DType) -> tuple[tuple[Parameter, ...], int]:
     """Return a kernel's parameters, and the most threads that it allows in a block."""
     code = re.sub(r"//.*", "", source)
-    bounds = r"(?:__launch_bounds__\((\d+)\)\s+)?"
-    declaration = re.search(rf'extern "C" __global__ void {bounds}{name}\(([^)]*)\)', code)
+    declaration = re.search(rf"{_OPENING}{name}\(([^)]*)\)", code)
     if declaration is None:
         raise ValueError(f'{name}: the source has no `extern "C" __global__ void {name}(...)`.')
     types = {**_C_TYPES, "real": real}
@@ -78,10 +98,25 @@ class Kernel:
         self.name = name
         self.source = f"typedef {REALS[real]} real;\n{source}"
         self.parameters, self.most_threads = _declaration(source, name, real)
+        self._real, self._text = real, source
         self._compiled: WeakKeyDictionary[Backend, Any] = WeakKeyDictionary()
+        self._is_gated = "ta_failed" in source
+
+    @cached_property
+    def with_gate(self) -> "Kernel":
+        """This kernel with one more parameter in front: a flag that makes it return at once."""
+        source = re.sub(
+            rf"({_OPENING}{self.name}\()([^{{]*{{)",
+            r"\1const int* ta_failed, \3 if (*ta_failed) return;",
+            re.sub(r"//.*", "", self._text),
+        )
+        return Kernel(source, self.name, self._real)
 
     def launch(self, backend: Backend, grid: Dimensions, block: Dimensions, *values: Any) -> None:
         """Queue the kernel on the device of `backend`. An empty grid does nothing."""
+        if _thread.gate is not None and not self._is_gated:
+            self.with_gate.launch(backend, grid, block, _thread.gate, *values)
+            return
         if len(values) != len(self.parameters):
             raise TypeError(
                 f"{self.name}: takes {len(self.parameters)} arguments, but got {len(values)}."

@@ -102,6 +102,13 @@ class Backend(ABC):
     def trim(self) -> None:
         """Bring the cache within `cache_limit`."""
 
+    def on_shortage(self, holder: Any) -> None:  # noqa: B027
+        """Have `holder.release()` called if memory runs out, for as long as `holder` lives."""
+
+    def matmul(self, out: Array, a: Array, b: Array) -> None:
+        """Write the product of two stacks of matrices into the C-ordered `out`."""
+        self.xp.matmul(a, b, out=out)
+
     def copy(self, array: Array) -> Array:
         """Return a C-ordered copy from the pool."""
         result = self.empty(array.shape, array.dtype)

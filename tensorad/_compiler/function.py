@@ -10,34 +10,28 @@ from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
 
-from tensorad._backend.cpu import CPU
 from tensorad._compiler import graph
 from tensorad._compiler.arguments import Arguments, in_graph
+from tensorad._compiler.building import build, source_of
 from tensorad._compiler.check import checked_replay
-from tensorad._compiler.emit import has_native_form
 from tensorad._compiler.environment import is_owner
-from tensorad._compiler.errors import ToolchainError, warn
+from tensorad._compiler.errors import warn
 from tensorad._compiler.families import Families, Family
 from tensorad._compiler.interpreter import Interpreter
 from tensorad._compiler.locks import Lock
-from tensorad._compiler.native import Listing, NativeExecutor
-from tensorad._compiler.passes import optimize
-from tensorad._compiler.placement import Destination, Program, place
 from tensorad._compiler.plan import MISS, Plan, whole_tape
 from tensorad._compiler.playback import play_back
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Recording
-from tensorad._compiler.replay import Executor
-from tensorad._compiler.schedule import schedule
+from tensorad._compiler.replay import Runner
 from tensorad._compiler.shortcut import make_shortcut
-from tensorad._compiler.tape import GuardFailed, Tape
+from tensorad._compiler.tape import GuardFailed
 from tensorad._compiler.variable import Variable
 from tensorad._compiler.wrappers import CompiledMethod
 from tensorad._core.mode import Mode, current_mode
 from tensorad._core.node import can_differentiate
 from tensorad._core.tensor import Tensor
 
-_toolchain_faults: set[str] = set()  # those that this process has already warned of
 _PATIENCE = 10  # seconds to wait for another thread's recording, which may be waiting for us
 
 
@@ -63,15 +57,6 @@ class CompileStats:
     reasons: list[str] = field(default_factory=list)
 
 
-def _program(tape: Tape, destinations: list[Destination], native: bool) -> Program:
-    is_native = has_native_form if native else lambda node: False
-    return place(tape, schedule(tape, is_native), destinations, is_native)
-
-
-def _on_cpu(tape: Tape) -> bool:
-    return all(node.backend is CPU for node in tape.nodes)
-
-
 def _is_computed(tensor: Tensor) -> bool:
     """Whether a tensor is part of a live derivative graph, which only an argument may be."""
     return tensor._view is None and in_graph(tensor) and can_differentiate(tensor._node)
@@ -79,24 +64,6 @@ def _is_computed(tensor: Tensor) -> bool:
 
 def _any_carried(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Tensor) and value._is_carried() for value in values)
-
-
-@compiling
-def _build(backend: str, tape: Tape, destinations: list[Destination]) -> Executor:
-    """Optimise a tape and return the best executor that `backend` allows."""
-    tape = optimize(tape)
-    if backend == "native" and not _on_cpu(tape):
-        raise ValueError('compile: backend="native" serves only the CPU. Use backend="auto".')
-    if backend != "replay" and _on_cpu(tape):
-        try:
-            return NativeExecutor(_program(tape, destinations, native=True))
-        except ToolchainError as fault:
-            if backend == "native":
-                raise
-            if str(fault) not in _toolchain_faults:
-                _toolchain_faults.add(str(fault))
-                warn(f"compile: {fault}. Steps are replayed through NumPy, which is slower.")
-    return Executor(_program(tape, destinations, native=False))
 
 
 class Compiled:
@@ -289,7 +256,7 @@ class Compiled:
             if self._check:
                 plan.literal = Interpreter(*whole_tape(recording), lambda *_: GuardFailed())
             for segment, _, _ in effects.graph.segments if effects.graph else ():
-                segment.build = functools.partial(_build, self._backend)
+                segment.build = functools.partial(build, self._backend)
             if recording.retake is not None and not self._check:  # which returns eager numbers
                 recording.retake.run(plan.executor)
             family.plans[key] = [*family.plans.get(key, ()), plan]
@@ -305,8 +272,13 @@ class Compiled:
             self._fall_back(str(recording.refusal))
         family.attempts_left -= 1
 
-    def _executor(self, recording: Recording) -> Executor:
-        return _build(self._backend, *whole_tape(recording))
+    def _executor(self, recording: Recording) -> Runner:
+        tape, destinations = whole_tape(recording)
+        resident = {*range(len(recording.arguments.inputs), len(tape.inputs))}
+        resident.update(
+            to.array for to in destinations if to.array >= len(tape.inputs) and to.is_state
+        )
+        return build(self._backend, tape, destinations, resident)
 
     def _fall_back(self, reason: str) -> None:
         """Count an eager call, and warn if it is the first."""
@@ -324,9 +296,6 @@ class Compiled:
 
     @compiling
     def source(self, /, *args: Any, **kwargs: Any) -> str:
-        """Return the C generated for these arguments. Tensors and arrays are left unchanged."""
+        """Return the C or CUDA generated for these arguments, which are left unchanged."""
         playback = play_back(self._function, args, kwargs).optimized()
-        tape, destinations = playback.tape, playback.destinations
-        if not _on_cpu(tape):
-            raise NotImplementedError("source: a step on CUDA replays CuPy calls, and has none.")
-        return Listing(_program(tape, destinations, native=True)).kernels()
+        return source_of(playback.tape, playback.destinations)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorad._compiler.emit import emit
-from tensorad._compiler.placement import Program
+from tensorad._compiler.placement import Place, Program
 from tensorad._compiler.schedule import Step, wiring
+from tensorad._core.node import Node
 from tensorad._ops.gather import gather
 from tensorad._ops.views import view
 
@@ -25,16 +26,50 @@ _OWN_ARRAYS = 2  # the constants and the arena, which `Place.array` counts as -2
 _SIZE = re.compile(r"@(-?\d+)")
 
 
-@dataclass
-class _Variant:
-    """A kernel at one choice of sizes, and what the rows of its steps begin and end with."""
+class Variant(NamedTuple):
+    """A kernel at one choice of sizes: its number, and the sizes that it leaves open."""
 
-    operands: int
-    kernel: int = 0
-    open_sizes: list[int] = field(default_factory=list)
+    kernel: int
+    open_sizes: list[int]
 
 
-def _form(step: Step) -> tuple[Any, ...]:
+def share(texts: Iterable[str]) -> tuple[list[str], dict[str, Variant]]:
+    """Return the distinct kernels, with open sizes named n0, n1 and so on, and each text's own."""
+    families: dict[tuple[str, ...], dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for text in texts:
+        parts = _SIZE.split(text)
+        families[tuple(parts[::2])][text] = tuple(map(int, parts[1::2]))
+    kernels: list[str] = []
+    variants = {}
+    for pieces, family in families.items():
+        is_open = len(family) > MOST_SIZES
+        for members in [family] if is_open else [{k: v} for k, v in family.items()]:
+            columns = list(zip(*members.values()))
+            varying = list(dict.fromkeys(column for column in columns if len(set(column)) > 1))
+            for at, text in enumerate(members):
+                variants[text] = Variant(len(kernels), [column[at] for column in varying])
+            sizes = [f"n{varying.index(c)}" if c in varying else str(c[0]) for c in columns]
+            kernels.append("".join(piece + size for piece, size in zip(pieces, [*sizes, ""])))
+    return kernels, variants
+
+
+def starts(step: Step, places: dict[Node, Place]) -> list[tuple[int, int]]:
+    """Return the array and the byte offset that each pointer of a step's kernel points at."""
+    found: list[tuple[int, int]] = []
+    last = step.nodes[-1]
+    for node in step.reads + step.writes:
+        if node.op is view:
+            array, offset = places[node.inputs[0]]
+            found.append((array, offset + node.params["layout"].offset * node.dtype.itemsize))
+        else:
+            found.append(places[node])
+    if last.op is gather or last.op.overwrites:  # the root is read first, or written last
+        array, offset = found[root := 0 if last.op is gather else -1]
+        found[root] = array, offset + last.params["layout"].offset * last.dtype.itemsize
+    return found
+
+
+def form_of(step: Step) -> tuple[Any, ...]:
     """Return all that a step's kernel depends on. Where its operands start is no part of that."""
     last = step.nodes[-1]
     key = [node.params["layout"][:2] if node.op is view else node.shape for node in step.reads]
@@ -55,53 +90,32 @@ class Listing:
             for is_native, steps in groupby(program.steps, attrgetter("is_native"))
         ]
 
-    def _share(self, steps: list[Step]) -> dict[Step, _Variant]:
+    def _share(self, steps: list[Step]) -> dict[Step, Variant]:
         """Write the kernels, and return the one that serves each step."""
-        families: dict[tuple[str, ...], dict[tuple[int, ...], _Variant]] = defaultdict(dict)
-        by_form: dict[tuple[Any, ...], _Variant] = {}
-        by_step = {}
+        by_form: dict[tuple[Any, ...], str] = {}
+        by_step, operands = {}, {}
         for step in steps:
-            if (variant := by_form.get(form := _form(step))) is None:
-                parts = _SIZE.split(emit(step))
-                variant = by_form[form] = families[tuple(parts[::2])].setdefault(
-                    tuple(map(int, parts[1::2])), _Variant(len(step.reads + step.writes))
-                )
-            by_step[step] = variant
-        for text, family in families.items():
-            is_open = len(family) > MOST_SIZES
-            for members in [family] if is_open else [{k: v} for k, v in family.items()]:
-                self._write(text, members)
-        return by_step
-
-    def _write(self, text: tuple[str, ...], members: dict[tuple[int, ...], _Variant]) -> None:
-        """Add one kernel for `members`, whose sizes go between the pieces of `text`."""
-        columns = list(zip(*members))
-        varying = list(dict.fromkeys(column for column in columns if len(set(column)) > 1))
-        for at, variant in enumerate(members.values()):
-            variant.kernel, variant.open_sizes = len(self._bodies), [c[at] for c in varying]
-        start = 1 + 2 * variant.operands
-        sizes = [f"n{varying.index(c)}" if c in varying else str(c[0]) for c in columns]
-        lines = [f"    const i64 n{n} = row[{start + n}];" for n in range(len(varying))]
-        lines.append("".join(piece + size for piece, size in zip(text, [*sizes, ""])))
-        self._bodies.append("\n".join([*lines, f"    return row + {start + len(varying)};"]))
+            if (text := by_form.get(form := form_of(step))) is None:
+                text = by_form[form] = emit(step)
+                operands[text] = len(step.reads + step.writes)
+            by_step[step] = text
+        self._bodies, variants = share(operands)
+        rows = {v.kernel: (1 + 2 * operands[t], len(v.open_sizes)) for t, v in variants.items()}
+        for number, (start, count) in rows.items():
+            lines = [f"    const i64 n{n} = row[{start + n}];" for n in range(count)]
+            lines += self._bodies[number], f"    return row + {start + count};"
+            self._bodies[number] = "\n".join(lines)
+        return {step: variants[text] for step, text in by_step.items()}
 
     def table(self, steps: list[Step]) -> np.ndarray:
         """Return the table that runs these native steps of the program."""
         table: list[int] = []
         for step in steps:
-            variant, last, start = self._variants[step], step.nodes[-1], len(table)
-            table.append(variant.kernel)
-            for node in step.reads + step.writes:
-                if node.op is view:
-                    array, offset = self._places[node.inputs[0]]
-                    offset += node.params["layout"].offset * node.dtype.itemsize
-                else:
-                    array, offset = self._places[node]
+            kernel, open_sizes = self._variants[step]
+            table.append(kernel)
+            for array, offset in starts(step, self._places):
                 table += array + _OWN_ARRAYS, offset
-            if last.op is gather or last.op.overwrites:  # the root is read first, or written last
-                root = start + 2 if last.op is gather else -1
-                table[root] += last.params["layout"].offset * last.dtype.itemsize
-            table += variant.open_sizes
+            table += open_sizes
         table.append(-1)
         return np.array(table, np.int64)
 

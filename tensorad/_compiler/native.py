@@ -59,7 +59,10 @@ def _blas_address(name: str) -> int:
 def _build(kernels: str) -> ctypes.CDLL:
     """Compile and load `kernels`, and tell them where the matrix products are."""
     parts = [f"#define TA_DATA_FIELD {_DATA_FIELD}", kernel_source("cpu", "prelude.h")]
-    parts += [f"#define TA_BITS {bits}\n{kernel_source('cpu', 'real.h')}" for bits in (32, 64)]
+    parts += [kernel_source("common", "integers.h"), kernel_source("cpu", "rows.h")]
+    for bits in (32, 64):
+        parts += [f"#define TA_BITS {bits}", kernel_source("cpu", "real.h")]
+        parts.append(kernel_source("common", "scalars.h"))
     parts += [kernels, kernel_source("cpu", "run.h")]
     units = [toolchain.Unit("\n".join(parts), ("-ffp-contract=off",))]
     products = {"ta_matmulf": "float", "ta_matmul": "double"}

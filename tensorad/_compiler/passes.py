@@ -18,6 +18,7 @@ from tensorad._core.mode import switch
 from tensorad._core.node import PICK, Node
 from tensorad._core.op import Op, Spec
 from tensorad._core.tensor import wrap
+from tensorad._ops.fused.base import Fused
 from tensorad._ops.gather import gather
 from tensorad._ops.reduction import Reduction
 from tensorad._ops.views import view
@@ -35,8 +36,10 @@ def _params_key(params: dict[str, Any]) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=256)
-def _composite_tape(op: Op, specs: tuple[Spec, ...], params_key: tuple[Any, ...]) -> Tape:
-    """Record an op's composite form, on zeros: a composite never branches on values."""
+def _composite_tape(
+    op: Op, specs: tuple[Spec, ...], params_key: tuple[Any, ...], on_cpu: bool
+) -> Tape:
+    """Record an op's composite form, on zeros on the CPU: a composite never branches on values."""
     operands = [wrap(np.zeros(*spec), CPU) for spec in specs]
     recorder = Recorder(operands)
     inputs: list[Any] = [recorder.node_of(operand) for operand in operands]
@@ -47,31 +50,44 @@ def _composite_tape(op: Op, specs: tuple[Spec, ...], params_key: tuple[Any, ...]
             recorder.node_of(r) for r in (results if op.outputs > 1 else [results])
         ]
     assert recorder.refusal is None, recorder.refusal
-    return expand_composites(Tape(recorder.builder.nodes, inputs, outputs))
+    return _expanded(Tape(recorder.builder.nodes, inputs, outputs), lambda node: on_cpu)
 
 
-def _is_expanded(node: Node) -> bool:
-    op = node.op
-    return op.composite is not None and not isinstance(op, Reduction) and node.backend is CPU
+def has_own_kernel(node: Node) -> bool:
+    """Whether a hand-written kernel computes `node`, if that is on CUDA."""
+    return isinstance(node.op, Fused) and node.inputs[0].dtype.itemsize > 2
 
 
 def expand_composites(tape: Tape) -> Tape:
-    """Replace each fused op on the CPU by its composite form, which fuses with its neighbours."""
-    if not any(map(_is_expanded, tape.nodes)):
+    """Replace each op by its composite form, which fuses with its neighbours.
+
+    On CUDA, the ops that have a hand-written kernel stay.
+    """
+    return _expanded(tape, lambda node: node.backend is CPU)
+
+
+def _expanded(tape: Tape, is_for_cpu: Callable[[Node], bool]) -> Tape:
+    def is_expanded(node: Node) -> bool:
+        if node.op.composite is None or isinstance(node.op, Reduction):
+            return False
+        return is_for_cpu(node) or not has_own_kernel(node)
+
+    if not any(map(is_expanded, tape.nodes)):
         return tape
     expanded: dict[Node, list[Node]] = {}
 
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.op is PICK and node.inputs[0] in expanded:
             return expanded[node.inputs[0]][node.params["index"]]
-        if not _is_expanded(node):
+        if not is_expanded(node):
             return builder.keep(node, inputs)
         specs = tuple([(source.shape, source.dtype) for source in inputs])
-        body = _composite_tape(node.op, specs, _params_key(node.params))
+        body = _composite_tape(node.op, specs, _params_key(node.params), is_for_cpu(node))
         new = dict(zip(body.inputs, inputs))
         for inner in body.nodes:
             if inner.op is not INPUT:
-                new[inner] = builder.keep(inner, tuple([new[source] for source in inner.inputs]))
+                sources = tuple([new[source] for source in inner.inputs])
+                new[inner] = builder.keep(inner, sources, node.backend)
         expanded[node] = [new[output] for output in body.outputs]
         return expanded[node][0]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,9 @@ class Program:
     constant_bytes: int
     arrays: int
     """How many arrays the caller passes."""
+    inputs: int
+    """How many of those hold a value beforehand."""
+    destinations: Sequence[Destination]
 
 
 def _padded(node: Node) -> int:
@@ -122,7 +125,15 @@ def _can_fail(step: Step) -> bool:
 def _overwrites_safely(step: Step, old: Node, new: Node) -> bool:
     """Whether `step` reads each element of `old` only in the turn that writes it for `new`."""
     through_views = [s for s in step.reads if s is not old and base_of(s) is old]
-    return isinstance(new.op, Elementwise) and not through_views
+    if isinstance(new.op, Elementwise):
+        return not through_views
+    node, result = step.nodes[-1], step.writes.index(new)
+    return (
+        result < len(node.op.shares)
+        and node.inputs[node.op.shares[result]] is old
+        and node.inputs.count(old) == 1
+        and not through_views
+    )
 
 
 def place(
@@ -130,18 +141,24 @@ def place(
     plan: Schedule,
     destinations: Sequence[Destination],
     is_native: Callable[[Node], bool],
+    can_fail: Callable[[Step], bool] = _can_fail,
+    unstoppable: Iterable[Step] = (),
 ) -> Program:
-    """Give every value a place, with one destination for each output of the tape."""
+    """Give every value a place, with one destination for each output of the tape.
+
+    The `unstoppable` steps run even after an earlier one has failed, so they write no state.
+    """
     steps, donors = list(plan.steps), plan.donors
     places = {node: Place(array) for array, node in enumerate(tape.inputs)}
     last_read = last_reads(steps)
     written_at = {node: at for at, step in enumerate(steps) for node in step.writes}
-    last_failure = next((at for at in reversed(range(len(steps))) if _can_fail(steps[at])), -1)
+    last_failure = next((at for at in reversed(range(len(steps))) if can_fail(steps[at])), -1)
+    kept_off = {donors.get(node, node) for step in unstoppable for node in step.writes}
 
     for output, (array, is_state) in zip(tape.outputs, destinations, strict=True):
         first = donors.get(output, output)
         at = written_at[first]
-        is_free = not is_state or at > last_failure
+        is_free = not is_state or (at > last_failure and first not in kept_off)
         if array < len(tape.inputs):
             old = tape.inputs[array]
             needed_until = last_read.get(old, -1)
@@ -163,7 +180,9 @@ def place(
     places.update({update: places[donor] for update, donor in donors.items()})
     steps = [step for step in steps if not _copies_onto_itself(step, places)]
     arrays = max([len(tape.inputs), *[array + 1 for array, _ in destinations]])
-    return Program(steps, places, arena_bytes, constant_bytes, arrays)
+    return Program(
+        steps, places, arena_bytes, constant_bytes, arrays, len(tape.inputs), destinations
+    )
 
 
 def _share_arenas(

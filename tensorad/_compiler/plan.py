@@ -23,7 +23,7 @@ from tensorad._compiler.effects import Effects, Handle
 from tensorad._compiler.locks import holding, locks_of
 from tensorad._compiler.placement import Destination
 from tensorad._compiler.recording import Recording
-from tensorad._compiler.replay import Executor
+from tensorad._compiler.replay import Runner
 from tensorad._compiler.tape import Tape
 from tensorad._core.handle import WEAK, View
 from tensorad._core.node import LEAF, SPENT, Node, can_differentiate
@@ -109,7 +109,7 @@ def _has_spare_grad(owner: Tensor) -> bool:
 class Plan:
     """Stands in for calls that have the recorded call's key, while its guards hold."""
 
-    def __init__(self, recording: Recording, executor: Executor) -> None:
+    def __init__(self, recording: Recording, executor: Runner) -> None:
         effects, inputs = recording.effects, recording.arguments.inputs
         assert effects is not None
         self.effects, self.environment = effects.without_tape(), recording.environment

@@ -8,19 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._backend.cpu import CPU
 from tensorad._compiler.arguments import Arguments
-from tensorad._compiler.emit import has_native_form
+from tensorad._compiler.building import program_of
 from tensorad._compiler.interpreter import Interpreter
 from tensorad._compiler.matching import converted, difference
 from tensorad._compiler.notation import constant_text, view_text
 from tensorad._compiler.passes import optimize
-from tensorad._compiler.placement import place
 from tensorad._compiler.plan import MISS, Plan, whole_tape
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Handle
 from tensorad._compiler.rehearsal import Rehearsal, variable_name
-from tensorad._compiler.schedule import schedule
 from tensorad._compiler.text import Ending, Text
 from tensorad._core.mode import current_mode
 from tensorad._core.node import LEAF, Node
@@ -103,9 +100,7 @@ class Playback:
     def buffer_plan(self) -> str:
         """Return the buffer plan of an optimised tape."""
         tape, effects = self.tape, self._rehearsal.effects
-        fuses = self._fuses and all(node.backend is CPU for node in tape.nodes)
-        is_native = has_native_form if fuses else lambda node: False
-        program = place(tape, schedule(tape, is_native), self.destinations, is_native)
+        program = program_of(tape, self.destinations, self._fuses)
         arrays = {to.array: "result" for to in self.destinations}
         inputs = [self.text.names[node] for node in tape.inputs]
         arrays |= {grad.slot: f"{inputs[slot]}.grad" for slot, grad in effects.grads_set if grad}
@@ -171,5 +166,5 @@ def _failure(what: str) -> ValueError:
 def play_back(
     f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fuses: bool = True
 ) -> Playback:
-    """Record a call. `fuses` says whether its buffer plan is that of generated C."""
+    """Record a call. `fuses` says whether its buffer plan is that of generated code."""
     return Playback(Rehearsal(f, args, kwargs), fuses)

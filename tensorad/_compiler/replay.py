@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,6 +27,13 @@ Stage = Callable[[Sequence[Array]], bool]
 """Runs some steps on the caller's arrays, and returns False if a guard fails."""
 
 
+class Runner(Protocol):
+    """What a plan asks of an executor."""
+
+    def run(self, arrays: Sequence[Array]) -> bool:
+        """Run on the caller's C-ordered arrays. Return False, with state untouched, on a miss."""
+
+
 class Executor:
     """Runs a program. Each call in flight has arenas of its own, which later calls reuse."""
 
@@ -34,6 +41,12 @@ class Executor:
         self.program = program
         self._constants: dict[Node, Array] = {}
         self._idle: list[Stage] = []
+        for backend in program.arena_bytes:
+            backend.on_shortage(self)
+
+    def release(self) -> None:
+        """Give up the arenas that no call is using."""
+        self._idle.clear()
 
     def run(self, arrays: Sequence[Array]) -> bool:
         """Run on the caller's C-ordered arrays. Return False, with state untouched, on a miss."""
@@ -76,7 +89,7 @@ class Executor:
         return self._library_calls(self.program.steps, arenas)
 
     def _library_calls(self, steps: Sequence[Step], arenas: Arenas) -> Stage:
-        calls = [_Call(step, partial(self._locate, arenas)) for step in steps]
+        calls = [Call(step, partial(self._locate, arenas)) for step in steps]
         last = len(list(takewhile(self._commits, reversed(steps))))
         calls, commits = calls[: len(calls) - last], calls[len(calls) - last :]
 
@@ -128,7 +141,7 @@ def _timed(step: Step, code: str, stage: Stage) -> Stage:
     return lambda arrays: measure("kernel", name, partial(stage, arrays), lambda passed: size)
 
 
-class _Call:
+class Call:
     """One step, with the operands that lie in the arena found once and for all."""
 
     def __init__(self, step: Step, locate: Callable[[Node], Any]) -> None:

@@ -8,7 +8,7 @@ would drift from one that never stopped.
 from __future__ import annotations
 
 from tensorad._compiler.effects import Effects, Survey
-from tensorad._compiler.replay import Executor
+from tensorad._compiler.replay import Runner
 
 
 class Retake:
@@ -20,7 +20,7 @@ class Retake:
         # While these are held, any write by another thread gives the tensor another array.
         self._left = {slot: self._tensors[slot]._array for slot in [*effects.written, *survey.made]}
 
-    def run(self, executor: Executor) -> None:
+    def run(self, executor: Runner) -> None:
         """Put the plan's values in place of the recorded ones, unless rounding fails a guard."""
         effects, tensors = self._effects, self._tensors
         arrays = [

@@ -19,7 +19,7 @@ from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.placement import Destination
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recorder import Recorder
-from tensorad._compiler.replay import Executor
+from tensorad._compiler.replay import Runner
 from tensorad._compiler.tape import Tape
 from tensorad._core.mode import current_mode, switch
 from tensorad._core.node import ARGUMENT, PICK, Node
@@ -28,7 +28,7 @@ from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops.creation import identity
 from tensorad._ops.views import view
 
-Build = Callable[[Tape, list[Destination]], Executor]
+Build = Callable[[Tape, list[Destination]], Runner]
 """Optimises a tape and returns its executor."""
 
 Spec = tuple[Shape, DType, Backend]
@@ -62,7 +62,7 @@ class _Saved(dict[int, Any]):
 
 
 class _Backward(NamedTuple):
-    executor: Executor
+    executor: Runner
     reached: list[int]
     """The inputs that get a cotangent."""
 

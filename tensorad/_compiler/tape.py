@@ -86,11 +86,12 @@ class Builder:
         shape, dtype = op.infer(*inputs, **params)
         return self.add(op, inputs, params, shape, dtype, inputs[0].backend)
 
-    def keep(self, node: Node, inputs: tuple[Node, ...]) -> Node:
-        """Append `node` of another tape, with these inputs in place of its own."""
+    def keep(self, node: Node, inputs: tuple[Node, ...], backend: Backend | None = None) -> Node:
+        """Append `node` of another tape, with these inputs, and this device if one is given."""
+        backend = backend or node.backend
         if node.op is CONSTANT:
-            return self.constant(node.params["value"], node.backend)
-        return self.add(node.op, inputs, node.params, node.shape, node.dtype, node.backend)
+            return self.constant(node.params["value"], backend)
+        return self.add(node.op, inputs, node.params, node.shape, node.dtype, backend)
 
     def copy(self, node: Node, dtype: DType | None = None) -> Node:
         """Append a node that gives the value of `node` in a buffer of its own."""

@@ -33,9 +33,11 @@ class _Matmul(Bilinear):
         return (*batch, a.shape[-2], b.shape[-2 if transposed else -1]), a.dtype
 
     def compute(self, backend: Backend, out: Array, a: Array, b: Array, transposed: bool) -> None:
-        # For an outer product, NumPy's matmul has only a slow loop.
-        product = np.multiply if backend.xp is np and a.shape[-1] == 1 else backend.xp.matmul
-        product(a, b.swapaxes(-1, -2) if transposed else b, out=out)
+        b = b.swapaxes(-1, -2) if transposed else b
+        if backend.xp is np and a.shape[-1] == 1:  # NumPy's matmul has only a slow loop for it
+            np.multiply(a, b, out=out)
+        else:
+            backend.matmul(out, a, b)
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         a, b = operands

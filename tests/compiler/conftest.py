@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tensorad._compiler import function, passes, toolchain
+from tensorad._compiler import building, passes, toolchain
 from tensorad._compiler.errors import ToolchainError
 from tensorad._compiler.tape import validate
 from tests.tools import missing
@@ -24,7 +24,7 @@ def validated_passes(monkeypatch):
         return run
 
     monkeypatch.setattr(passes, "PASSES", [validated(step) for step in passes.PASSES])
-    monkeypatch.setattr(function, "_toolchain_faults", set())
+    monkeypatch.setattr(building, "toolchain_faults", set())
 
 
 @pytest.fixture

@@ -25,13 +25,13 @@ def test_other_arguments_and_transforms(form, backend, poisoned_pool):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("backend", [None, "replay"], ids=["eager", "compiled"])
+@pytest.mark.parametrize("backend", [None, "replay", "native"], ids=["eager", "replay", "graph"])
 def test_emulated_cuda(backend, emulated_cuda):
     check_many(20, str(backend), backend, "cuda")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [None, "replay"], ids=["eager", "compiled"])
+@pytest.mark.parametrize("backend", [None, "replay", "native"], ids=["eager", "replay", "graph"])
 def test_gpu(backend, real_cuda):
     check_many(20, str(backend), backend, "cuda")
 

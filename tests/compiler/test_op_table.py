@@ -4,35 +4,46 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tests.ops.record import as_tensors, assert_matches, quietly
+from tests.ops.record import Record, as_tensors, assert_matches, quietly
 from tests.ops.table import RECORDS
 from tests.ops.test_derivatives import SMOOTH
 
 # NumPy compares an integer that does not fit the dtype without converting it, which C cannot.
 EAGER = {"x < -1"}
 SAMPLED = [record for record in RECORDS if next(record.samples(), None) is not None]
-every_record = pytest.mark.parametrize(
-    "record", [r for r in SAMPLED if r.name not in EAGER], ids=lambda record: record.name
+REPLAYED = [record for record in SAMPLED if record.name not in EAGER]
+every_record = pytest.mark.parametrize("record", REPLAYED, ids=lambda record: record.name)
+every_batch = pytest.mark.parametrize(
+    "records",
+    [REPLAYED[start : start + 12] for start in range(0, len(REPLAYED), 12)],
+    ids=lambda records: f"{records[0].name} to {records[-1].name}",
 )
 
 
-def check_replay(record, backend):
-    samples, smooth = list(record.samples()), list(record.smooth_samples())
-    ours = record.ours  # the record itself leads to a NumPy generator, which forces eager calls
+def check_replay(records, backend, most=None):
+    """Replay records in one plan, each on all of its samples or on its `most` last ones."""
+    start = -most if most else 0
+    # A record itself leads to a NumPy generator, which forces eager calls.
+    functions = [record.ours for record in records]
+    samples, smooth = (
+        [(n, args) for n, record in enumerate(records) for args in list(kind(record))[start:]]
+        for kind in (Record.samples, Record.smooth_samples)
+    )
+    of_sample, of_smooth = ([functions[n] for n, _ in group] for group in (samples, smooth))
 
-    def gradient(args):
+    def gradient(ours, args):
         return ta.grad(lambda xs: ta.sin(ours(*xs)).sum())(args)
 
     # A view of an argument that is itself a view cannot come from a replay, so those are copied.
-    has_views = [any(x._view for x in as_tensors(args)) for args in samples]
+    has_views = [any(x._view for x in as_tensors(args)) for _, args in samples]
 
     def everything(samples, smooth):
-        values = [ours(*args) for args in samples]
+        values = [ours(*args) for ours, args in zip(of_sample, samples)]
         values = [value.copy() if flag else value for value, flag in zip(values, has_views)]
-        return values, [gradient(args) for args in smooth]
+        return values, list(map(gradient, of_smooth, smooth))
 
     def tensors(change):
-        return [[as_tensors(change(args)) for args in group] for group in (samples, smooth)]
+        return [[as_tensors(change(args)) for _, args in group] for group in (samples, smooth)]
 
     def shuffled(args):
         copies = {id(array): array.copy() for array in args}
@@ -45,21 +56,36 @@ def check_replay(record, backend):
         compiled(*tensors(shuffled))  # other values, so that a frozen one would show
         while not compiled.stats.replays:
             values, gradients = compiled(*tensors(tuple))
-        for args, result in zip(samples, values, strict=True):
-            assert_matches(result, record.expected(*args), f"{record.name} of {args}")
-        for args, parts in zip(smooth, gradients, strict=True):
-            for part, eager in zip(parts, gradient(as_tensors(args)), strict=True):
-                assert_matches(part, eager.numpy(), f"gradient of {record.name}")
+        for (n, args), result in zip(samples, values, strict=True):
+            assert_matches(result, records[n].expected(*args), f"{records[n].name} of {args}")
+        for (n, args), parts in zip(smooth, gradients, strict=True):
+            for part, eager in zip(parts, gradient(functions[n], as_tensors(args)), strict=True):
+                assert_matches(part, eager.numpy(), f"gradient of {records[n].name}")
 
 
 @every_record
 def test_native(record, c_compiler, poisoned_pool):
-    check_replay(record, "native")
+    check_replay([record], "native")
 
 
 @every_record
 def test_replay(record, device, poisoned_pool):
-    check_replay(record, "replay")
+    check_replay([record], "replay")
+
+
+@pytest.mark.emulated
+@every_batch
+def test_emulated_cuda_executor(records, emulated_cuda):
+    """On one sample a record, since each distinct kernel takes the emulator a while to build."""
+    with ta.device("cuda"):
+        check_replay(records, "native", most=int(__import__("os").environ.get("MOST", 1)))
+
+
+@pytest.mark.gpu
+@every_batch
+def test_cuda_executor(records, real_cuda):
+    with ta.device("cuda"):
+        check_replay(records, "native")
 
 
 @pytest.mark.parametrize("record", [r for r in SAMPLED if r.name in EAGER], ids=lambda r: r.name)

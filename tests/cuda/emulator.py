@@ -75,12 +75,18 @@ def _build(source):
     return ctypes.PyDLL(path)  # keeps the GIL, so launches never overlap
 
 
+def entry(source, name):
+    """Build `source`, and return the function that runs one of its kernels."""
+    function = getattr(_build(source), f"emulate_{name}")
+    function.restype = ctypes.c_char_p
+    return function
+
+
 def run(source, name, grid, block, arguments, descending=False):
     """Run a kernel on the bytes of its `arguments`. Bytes that are not supplied are garbage."""
-    entry = getattr(_build(source), f"emulate_{name}")
-    entry.restype = ctypes.c_char_p
     padded = [argument.ljust(_SLOT_BYTES, b"\xa5") for argument in arguments]
     padded += [b"\xa5" * _SLOT_BYTES] * (_SLOTS - len(padded))
     sizes = (ctypes.c_uint * 6)(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3])
-    if fault := entry(sizes, (ctypes.c_char_p * len(padded))(*padded), ctypes.c_bool(descending)):
+    values = (ctypes.c_char_p * len(padded))(*padded)
+    if fault := entry(source, name)(sizes, values, ctypes.c_bool(descending)):
         raise KernelFault(f"{name}: {fault.decode()}")

@@ -63,7 +63,7 @@ def buffers(request):
         buffer = memory.PooledMemory(chunk, weakref.ref(set()))  # its pool is gone
         return cupy.ndarray((24,), FLOAT32, memory.MemoryPointer(buffer, 0))
 
-    return CuPyBackend(cupy, 0), pooled
+    return CuPyBackend(cupy, 0, blas=None), pooled
 
 
 def is_exclusive(backend, owner):
@@ -190,7 +190,7 @@ def test_the_cache_limit(emulated_cuda, monkeypatch):
 
 def test_running_out_of_memory_leaves_the_device_usable(cuda_backend):
     before = ta.memory.stats("cuda")
-    with pytest.raises(MemoryError, match="Out of memory allocating"):
+    with pytest.raises(MemoryError, match=r"cuda:0 is out of memory: 70,368,744,177,664 bytes"):
         cuda_backend.empty((1 << 44,), FLOAT32)
     after = ta.memory.stats("cuda")
     assert (after.allocations, after.reuses) == (before.allocations, before.reuses)

@@ -5,10 +5,32 @@ silently does. Where CuPy leaves a result open, it picks the one least likely to
 If an op fails here, mend the op. Add a name only together with CuPy's restrictions on it.
 """
 
+import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tests.cuda.standin import arrays, fft, linalg, memory, raw, routines, runtime, special, ufuncs
+from tensorad._backend import cublas
+from tests.cuda.standin import (
+    arrays,
+    blas,
+    fft,
+    linalg,
+    memory,
+    raw,
+    routines,
+    runtime,
+    special,
+    streams,
+    ufuncs,
+)
+
+
+def _load_cublas(load_real=cublas.load_library):
+    """cuBLAS goes with CuPy: wherever the stand-in is in its place, so is the one for cuBLAS."""
+    return blas.new_library() if sys.modules["cupy"].ndarray is arrays.ndarray else load_real()
+
+
+cublas.load_library = _load_cublas
 
 
 def _module(name, *members, **named):
@@ -38,6 +60,9 @@ def new_cupy():
     cuda = _module(
         "cupy.cuda",
         runtime.Device,
+        streams.Graph,
+        streams.Stream,
+        streams.get_current_stream,
         memory.using_allocator,
         *pointers,
         memory=_module("cupy.cuda.memory", memory.PooledMemory, memory.OutOfMemoryError, *pointers),
@@ -54,6 +79,7 @@ def new_cupy():
         "cupy",
         arrays.ndarray,
         raw.RawKernel,
+        raw.RawModule,
         cuda=cuda,
         __version__="14.2.0",
         linalg=_module_of("cupy.linalg", linalg),

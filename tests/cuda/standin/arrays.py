@@ -1,13 +1,15 @@
 """The device array: its memory, its views, its indexing and its reductions."""
 
 import operator
+from functools import wraps
 from math import prod
 from types import SimpleNamespace
 
 import numpy as np
 
-from tests.cuda.standin.memory import alloc
-from tests.cuda.standin.runtime import getDevice
+from tests.cuda.standin.memory import MemoryPointer, UnownedMemory, alloc, using_allocator
+from tests.cuda.standin.runtime import getDevice, machine
+from tests.cuda.standin.streams import crosses, get_current_stream, queue
 
 _SCALARS = (bool, int, float, complex, np.bool_, np.number)
 
@@ -35,6 +37,10 @@ def array_on_host(value):
 
 def deliver(result, out=None):
     """Return what NumPy computed as a new array on the current device, or in `out`."""
+    if not machine.thread.is_inside:  # so it is the work of cuBLAS, cuSOLVER, cuFFT or Thrust
+        if get_current_stream().is_capturing():
+            raise NotImplementedError("calling this library during stream capture is unsupported")
+        machine.calls["cupy"] += 1
     result = np.asarray(result)
     if out is None:
         out = ndarray(result.shape, result.dtype)
@@ -43,6 +49,61 @@ def deliver(result, out=None):
     with np.errstate(all="ignore"):
         np.copyto(out._host, result, "unsafe")
     return out
+
+
+def _frozen(value, found):
+    """Return an argument as a graph keeps it: an array is only an address, and pins nothing."""
+    if type(value) in (tuple, list):
+        return type(value)(_frozen(item, found) for item in value)
+    if not isinstance(value, ndarray):
+        return value.copy() if isinstance(value, np.ndarray) else value
+    memory, bare = value.data.mem, object.__new__(ndarray)
+    unowned = UnownedMemory(memory.ptr, memory.size, memory._host, memory.device_id)
+    bare._host, bare.base = value._host, None
+    bare.data = MemoryPointer(unowned, value.data.ptr - memory.ptr)
+    found.append(bare)
+    return bare
+
+
+def _inside(function, args, options):
+    machine.thread.is_inside = True
+    try:
+        return function(*args, **options)
+    finally:
+        machine.thread.is_inside = False
+
+
+def launches(function):
+    """Mark a routine that only launches kernels, so that a graph can record it."""
+
+    @wraps(function)
+    def routine(*args, **options):
+        if machine.thread.is_inside:
+            return function(*args, **options)
+        if not get_current_stream().is_capturing():
+            queue("cupy", lambda: None)
+            return _inside(function, args, options)
+        found = []
+        kept = _frozen(args, found), {key: _frozen(v, found) for key, v in options.items()}
+        contents = [array._host.copy() for array in found]
+        result = _inside(function, args, options)  # for its errors and its buffer, and then undone
+        for array, content in zip(found, contents):
+            array._host[...] = content
+        target = None
+        if result is not None and not any(result._host is array._host for array in found):
+            target = result._host
+            target.reshape(-1).view(np.uint8).fill(0xFF)
+
+        def work():
+            with using_allocator(None):
+                again = _inside(function, *kept)
+            if target is not None:
+                target[...] = again._host
+
+        queue("cupy", work)
+        return result
+
+    return routine
 
 
 def _forwarded(name):
@@ -91,6 +152,7 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
 
     def get(self, stream=None, order="C"):
+        crosses("wait")
         return np.array(self._host, order=order)
 
     def set(self, arr):
@@ -100,25 +162,26 @@ class ndarray:
             raise ValueError(f"Shape mismatch: {self.shape} and {arr.shape}")
         if not self._host.flags.forc:
             raise RuntimeError("Cannot set to non-contiguous array")
+        crosses("wait")  # from pageable memory, the driver may
         self._host[...] = arr
 
     def item(self):
-        return self._host.item()
+        return self.get().item()
 
     def tolist(self):
-        return self._host.tolist()
+        return self.get().tolist()
 
     def __bool__(self):
-        return bool(self._host)
+        return bool(self.get())
 
     def __int__(self):
-        return int(self._host)
+        return int(self.get())
 
     def __float__(self):
-        return float(self._host)
+        return float(self.get())
 
     def __repr__(self):
-        return repr(self._host)
+        return repr(self.get())
 
     # Views. Each holds the first array of its chain, and shares its pointer unless sliced.
 
@@ -154,7 +217,7 @@ class ndarray:
     @property
     def imag(self):
         if self.dtype.kind != "c":
-            return deliver(np.zeros_like(self._host))
+            return launches(deliver)(np.zeros_like(self._host))
         return self._view(self._host.imag, self.itemsize // 2)
 
     T = property(transpose)
@@ -162,17 +225,21 @@ class ndarray:
 
     # Copies
 
+    @launches
     def copy(self):
         return deliver(self._host)  # to the current device, from any
 
+    @launches
     def astype(self, dtype, *, copy=True):
         if not copy and self.dtype == dtype:
             return self
         return deliver(on_host(self), ndarray(self.shape, dtype))
 
     def nonzero(self):
+        crosses("wait")
         return tuple(map(deliver, on_host(self).nonzero()))
 
+    @launches
     def fill(self, value):
         value = np.asarray(on_host(value), self.dtype)
         is_memset = value == 0 and self._host.flags.c_contiguous  # which loses the sign of -0.0
@@ -184,7 +251,11 @@ class ndarray:
         """Return NumPy's form of a key, with index arrays wrapped, and whether it has arrays."""
         parts = []
         for part in key if isinstance(key, tuple) else (key,):
-            if isinstance(part, ndarray | np.ndarray | list | tuple | bool):
+            if isinstance(part, _INDEX_ARRAYS):
+                if not isinstance(part, ndarray):
+                    crosses("upload")
+                elif part.dtype == bool:
+                    crosses("wait")
                 part = np.asarray(on_host(part) if isinstance(part, ndarray) else part)
             elif part is not None and part is not ... and not isinstance(part, slice):
                 part = operator.index(part)
@@ -205,13 +276,18 @@ class ndarray:
             axis += spare if part is ... else span(part)
         return tuple(parts), any(isinstance(part, np.ndarray) for part in parts)
 
+    @launches
+    def _take(self, key):
+        return deliver(on_host(self)[self._key(key)[0]])
+
     def __getitem__(self, key):
-        key, has_arrays = self._key(key)
-        if has_arrays:
-            return deliver(on_host(self)[key])
-        host = self._host[key]
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, _INDEX_ARRAYS) for part in parts):
+            return self._take(key)
+        host = self._host[self._key(key)[0]]
         return self._view(host, host.ctypes.data - self._host.ctypes.data)
 
+    @launches
     def __setitem__(self, key, value):
         key, has_arrays = self._key(key)
         host = on_host(self)
@@ -232,6 +308,7 @@ class ndarray:
 
     # Reductions. They give 0-d arrays, and `out` has no say in the dtype that they add in.
 
+    @launches
     def _reduce(self, name, out, **options):
         with np.errstate(all="ignore"):
             return deliver(getattr(on_host(self), name)(**options), out)
@@ -259,3 +336,6 @@ class ndarray:
 
     def argmin(self, axis=None, out=None):
         return self._reduce("argmin", out, axis=axis)
+
+
+_INDEX_ARRAYS = ndarray, np.ndarray, list, tuple, bool

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from tests.cuda.standin.runtime import CUDARuntimeError, Device, getDevice, machine
+from tests.cuda.standin.streams import get_current_stream
 
 _UNIT = 512
 _GARBAGE = 0xFF  # NaN in every floating type, -1 in every signed one
+_LARGEST_SOILED = 16 << 20  # bytes; a larger block costs nothing until it is touched
 
 
 class OutOfMemoryError(MemoryError):
@@ -27,14 +29,15 @@ class Memory(_BaseMemory):
     def __init__(self, size):
         if size > machine.largest_allocation:
             raise CUDARuntimeError(2)
-        host = np.full(size + _UNIT, _GARBAGE, np.uint8)
+        host = np.empty(size + _UNIT, np.uint8)
+        host[: _UNIT if size > _LARGEST_SOILED else None] = _GARBAGE
         self._cover(host[-host.ctypes.data % _UNIT :][:size], getDevice())
 
 
 class UnownedMemory(_BaseMemory):
     def __init__(self, ptr, size, owner, device_id=-1):
         host = np.frombuffer(owner, np.uint8)
-        start = ptr - host.ctypes.data
+        start = ptr - host.ctypes.data if size else 0
         self._cover(host[start : start + size], getDevice() if device_id < 0 else device_id)
 
 
@@ -42,12 +45,13 @@ class PooledMemory(_BaseMemory):
     def __init__(self, chunk, pool):
         self._cover(chunk._host, chunk.device_id)
         self._chunk, self._pool = chunk, pool
+        self._list = get_current_stream().ptr, self.size
 
     def __del__(self):
         if (pool := self._pool()) is not None:
             self._host.fill(_GARBAGE)
             pool.used -= self.size
-            pool.free[self.size].append(self._chunk)
+            pool.free[self._list].append(self._chunk)
 
 
 class MemoryPointer:
@@ -84,10 +88,14 @@ class MemoryPool:
         if not size:
             return _malloc(0)
         pool, size = self._pools[getDevice()], -(-size // _UNIT) * _UNIT
-        if pool.free[size]:
-            chunk = pool.free[size].pop()
+        if free := pool.free[get_current_stream().ptr, size]:  # each stream has its own
+            chunk = free.pop()
         else:
             try:
+                if pool.total + size > machine.capacity:
+                    self.free_all_blocks()
+                if pool.total + size > machine.capacity:
+                    raise CUDARuntimeError(2)
                 chunk = self._allocator(size).mem
             except CUDARuntimeError:
                 self.free_all_blocks()

@@ -1,4 +1,4 @@
-"""`RawKernel`, run on the emulator. Like CuPy's, it passes bytes and checks next to nothing."""
+"""`RawKernel` and `RawModule`, run on the emulator. As in CuPy, next to nothing is checked."""
 
 from math import prod
 
@@ -7,6 +7,7 @@ import numpy as np
 from tests.cuda import emulator
 from tests.cuda.standin.arrays import ndarray
 from tests.cuda.standin.runtime import CUDARuntimeError, getDevice, machine
+from tests.cuda.standin.streams import queue
 
 _GRID_LIMITS, _BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 
@@ -37,5 +38,19 @@ class RawKernel:
         if any(size > limit for size, limit in limited):
             raise CUDARuntimeError(9)
         arguments = [_bytes_of(argument) for argument in args]
-        emulator.run(self.code, self.name, grid, block, arguments, machine.descending)
-        machine.launches.append(self.name)
+        code, name = self.code, self.name
+
+        def work():
+            emulator.run(code, name, grid, block, arguments, machine.descending)
+            machine.launches.append(name)
+
+        queue("kernel", work)
+
+
+class RawModule:
+    def __init__(self, code=None, *, options=()):
+        self.code = code
+
+    def get_function(self, name):
+        emulator.entry(self.code, name)  # this is when CuPy compiles
+        return RawKernel(self.code, name)

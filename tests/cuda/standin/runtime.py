@@ -1,6 +1,7 @@
 """The pretended machine: its driver, its devices, and which of them is current."""
 
 import threading
+from collections import Counter
 
 _ERRORS = {
     2: "cudaErrorMemoryAllocation: out of memory",
@@ -10,6 +11,8 @@ _ERRORS = {
     100: "cudaErrorNoDevice: no CUDA-capable device is detected",
     101: "cudaErrorInvalidDevice: invalid device ordinal",
     700: "cudaErrorIllegalAddress: an illegal memory access was encountered",
+    900: "cudaErrorStreamCaptureUnsupported: operation not permitted when stream is capturing",
+    901: "cudaErrorStreamCaptureInvalidated: an earlier error has spoilt the capture",
     999: "cudaErrorUnknown: unknown error",
 }
 
@@ -23,6 +26,10 @@ class CUDARuntimeError(RuntimeError):
 class _ThreadState(threading.local):
     device = 0
     allocator = None
+    is_inside = False  # a routine, whose own calls of others are no launches
+
+    def __init__(self):
+        self.streams = {}  # the current one of each device, unless that is the default
 
 
 class Machine:
@@ -35,9 +42,15 @@ class Machine:
         self.devices = 2
         self.driver_version = 13000
         self.largest_allocation = 1 << 32
+        self.capacity = 1 << 40  # of each pool
         self.descending = False  # the order in which blocks, warps and lanes take their turns
         self.launches = []  # the name of each raw kernel that ran
         self.synchronized = []  # the number of each device that was waited for
+        self.calls = Counter()
+        """What the host asked for, outside captures: "kernel", "cupy", "cublas" and "graph" for
+        launches, "upload", "capture", and "wait" for whatever waits for the device."""
+        self.products = []  # the batch count and the compute type of each cuBLAS call that ran
+        self.capturing = set()  # streams
         self.thread = _ThreadState()
 
 
@@ -81,4 +94,7 @@ class Device:
 
     def synchronize(self):
         with self:
+            for stream in [s for s in machine.capturing if s.device_id == self.id]:
+                stream.synchronize()  # which fails, in whatever thread
             machine.synchronized.append(self.id)
+            machine.calls["wait"] += 1

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from tests.cuda.standin.arrays import array_on_host, deliver, on_host
+from tests.cuda.standin.arrays import array_on_host, deliver, launches, on_host
 
 _REAL = "betaln entr erf erfc erfcx erfinv expit gammaln log_expit log_ndtr logit ndtr"
 _COMPLEX = "digamma gamma xlog1py xlogy"
@@ -12,6 +12,7 @@ __all__ = ["polygamma"]
 
 
 def _ufunc(name, takes_complex):
+    @launches
     def function(*args, out=None):
         operands = [on_host(arg) for arg in args]
         if not takes_complex and any(map(np.iscomplexobj, operands)):
@@ -25,6 +26,7 @@ def _ufunc(name, takes_complex):
     return function
 
 
+@launches
 def polygamma(n, x):
     """It is no ufunc: it has no `out`, and takes no scalars."""
     with np.errstate(all="ignore"):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.cuda.standin.arrays import array_on_host, deliver, ndarray, on_host
+from tests.cuda.standin.arrays import array_on_host, deliver, launches, ndarray, on_host
 
 _NAMES = [
     "absolute", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
@@ -65,6 +65,7 @@ class ufunc:
             loop.startswith("F") for loop in self._numpy.types
         )
 
+    @launches
     def __call__(self, *args, out=None, casting="same_kind"):
         if len(args) == self.nin + 1 and out is None:
             *args, out = args
@@ -82,6 +83,7 @@ class ufunc:
             raise TypeError(f"Cannot cast the output from {dtype} to {out.dtype} ({casting!r})")
         return deliver(np.broadcast_to(result, shape), out)
 
+    @launches
     def at(self, a, indices, b=None):
         if self._name != "add":
             raise NotImplementedError(f"`{self._name}.at` is not in the stand-in")
