@@ -43,11 +43,11 @@ def build():
         missing(f'needs NVRTC ({type(error).__name__}): pip install ".[nvrtc]"')
 
     @cache
-    def compiled(source, architecture):
+    def compiled(source, architecture, *options):
         flags = ("--std=c++17", "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v")
         program = nvrtc.createProgram(source, "kernel.cu", (), ())
         try:
-            nvrtc.compileProgram(program, flags)
+            nvrtc.compileProgram(program, options + flags)
             assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
             return nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
         except nvrtc.NVRTCError:

@@ -57,8 +57,10 @@ def compare(ours, theirs, path):
         if inspect.isfunction(member) and not is_protocol:
             assert_arguments_exist(member, parameter_names(real), where)
         elif isinstance(member, type) and not issubclass(member, Exception):
-            documented = re.match(r"\w+\((.*)\)", real.__doc__.strip())[1]
-            names = [text.partition("=")[0].split()[-1] for text in documented.split(",")]
+            if documented := re.match(r"\w+\((.*)\)", real.__doc__.strip()):
+                names = [text.partition("=")[0].split()[-1] for text in documented[1].split(",")]
+            else:
+                names = parameter_names(real.__init__)
             assert_arguments_exist(member, names, where)
 
 
@@ -72,6 +74,7 @@ def assert_arguments_exist(function, real_names, where):
 @pytest.mark.nvrtc
 def test_every_name_and_argument_exists_in_the_real_cupy():
     checked = set(compare(standin.new_cupy(), installed_cupy(), "cupy"))
+    assert checked >= {"cupy.cuda.Stream.begin_capture", "cupy.cuda.Graph.launch"}
     assert checked >= {"cupy.copyto", "cupy.ndarray.__add__", "cupy.cuda.MemoryPool.malloc"}
 
 
@@ -206,3 +209,80 @@ def test_a_raw_kernel_takes_bytes_and_checks_nothing(fake):
         result(np.ones(2, np.float32))
     with pytest.raises(RuntimeError, match="InvalidConfiguration"):
         result(np.float32(1.5), grid=(1, 65536))
+
+
+def captured(cupy, work):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+REFUSED_IN_CAPTURE = {
+    "cuBLAS": (NotImplementedError, lambda cupy, x: cupy.matmul(x, x)),
+    "cuSOLVER": (NotImplementedError, lambda cupy, x: cupy.linalg.cholesky(x)),
+    "get": (RuntimeError, lambda cupy, x: x.get()),
+    "item": (RuntimeError, lambda cupy, x: x[0, 0].item()),
+    "bool": (RuntimeError, lambda cupy, x: bool(x[0, 0])),
+    "set": (RuntimeError, lambda cupy, x: x.set(np.eye(2))),
+    "upload": (RuntimeError, lambda cupy, x: cupy.asarray(np.ones(2))),
+    "index by a list": (RuntimeError, lambda cupy, x: x[[0, 1]]),
+    "mask": (RuntimeError, lambda cupy, x: x[x > 0]),
+    "write through a mask": (RuntimeError, lambda cupy, x: x.__setitem__(x > 0, 0)),
+    "nine parts": (RuntimeError, lambda cupy, x: cupy.concatenate([x] * 9)),
+    "synchronize": (RuntimeError, lambda cupy, x: cupy.cuda.get_current_stream().synchronize()),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_IN_CAPTURE)
+def test_refusals_during_capture(cupy, name):
+    error, call = REFUSED_IN_CAPTURE[name]
+    x = cupy.asarray(np.eye(2))
+    call(cupy, x)
+    with pytest.raises(error):
+        captured(cupy, lambda: call(cupy, x))
+
+
+def test_the_default_stream_cannot_be_captured(cupy):
+    with pytest.raises(RuntimeError, match="default"):
+        cupy.cuda.get_current_stream().begin_capture()
+
+
+def test_a_graph_runs_only_when_launched_and_with_the_scalars_of_its_capture(cupy):
+    x, total, rate, kept = cupy.asarray([1.0, 2.0]), cupy.zeros(2), np.array(3.0), []
+
+    def work():
+        kept.extend([cupy.asarray(rate), x.sum()])
+        kept.append(kept[0] * kept[1])
+        cupy.add(total, kept[2], out=total)
+
+    graph = captured(cupy, work)
+    assert total.tolist() == [0, 0]
+    rate[...] = 100
+    graph.launch()
+    x.fill(5)
+    graph.launch()
+    assert total.tolist() == [3 * 3 + 3 * 10] * 2
+
+
+@emulated
+def test_a_graph_writes_to_memory_that_has_been_freed_and_lent_again(fake):
+    with fake.cuda.using_allocator(fake.cuda.MemoryPool().malloc):
+        x = fake.zeros(3)
+        graph = captured(fake, lambda: x.fill(4))
+        x = None
+        other = fake.zeros(3)
+        graph.launch()
+    assert other.tolist() == [4, 4, 4]
+
+
+@emulated
+def test_each_stream_has_its_own_free_list(fake):
+    pool = fake.cuda.MemoryPool()
+    with fake.cuda.Stream():
+        address = pool.malloc(8).ptr
+        assert pool.malloc(8).ptr == address
+    assert pool.malloc(8).ptr != address

@@ -81,7 +81,8 @@ def test_a_step_launches_the_hand_written_kernels(emulated_cuda, batches, compil
     replays = trainer.step.stats.replays if compiled else None
     emulated_cuda.launches.clear()
     trainer.run(batches[-1:])
-    assert Counter(emulated_cuda.launches) == KERNELS_OF_A_STEP
+    assert Counter(n for n in emulated_cuda.launches if n in KERNELS_OF_A_STEP) == KERNELS_OF_A_STEP
+    assert compiled or set(emulated_cuda.launches) == set(KERNELS_OF_A_STEP)
     if compiled:
         assert trainer.step.stats.replays == replays + 1
 

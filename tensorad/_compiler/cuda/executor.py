@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.cuda_arrays import CuPyBackend
 from tensorad._backend.cuda_launch import gated
 from tensorad._backend.protocol import Array
@@ -24,6 +25,7 @@ from tensorad._compiler.replay import Arenas, Call, Executor, Stage
 from tensorad._compiler.schedule import Step
 from tensorad._compiler.tape import CONSTANT
 from tensorad._core.node import nbytes
+from tensorad._ops.matmul import matmul_op
 from tensorad._ops.views import view
 
 _BYTE = np.dtype(np.uint8)
@@ -79,9 +81,10 @@ class CudaExecutor(Executor):
         def alone(step: Step) -> tuple[str, Stage]:
             if not step.is_native:
                 code, call = self._library_step(step, arenas)
-                return (
-                    "kernel" if code == "cupy" and has_own_kernel(step.nodes[0]) else code
-                ), call
+                if (node := step.nodes[0]).backend is not CPU:
+                    code = "cublas" if node.op is matmul_op else code
+                    code = "kernel" if has_own_kernel(node) else code
+                return code, call
             queue, guards = self._generated(step, shop), has_guard(step)
 
             def stage(arrays: Sequence[Array]) -> bool:

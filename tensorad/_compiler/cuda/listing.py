@@ -15,6 +15,15 @@ from tensorad._compiler.schedule import Step
 OPTIONS = ("--fmad=false",)
 
 
+def prelude() -> str:
+    """Return what a module begins with. It is pasted in: CuPy's cache ignores included files."""
+    parts = [kernel_source("cuda", "generated/support.cuh"), kernel_source("common", "integers.h")]
+    for real, named in (("float", "name##f"), ("double", "name")):
+        parts.append(f"#define real {real}\n#define NAMED(name) {named}")
+        parts.append(kernel_source("common", "scalars.h"))
+    return "\n".join([*parts, ""])
+
+
 class Listing:
     """The kernels of a program's native steps."""
 
@@ -56,12 +65,5 @@ class Listing:
         return "\n".join(parts)
 
     def source(self) -> str:
-        """Return the whole module. Nothing is included, as CuPy's cache would miss a change."""
-        parts = [
-            kernel_source("cuda", "generated/support.cuh"),
-            kernel_source("common", "integers.h"),
-        ]
-        for real, named in (("float", "name##f"), ("double", "name")):
-            parts.append(f"#define real {real}\n#define NAMED(name) {named}")
-            parts.append(kernel_source("common", "scalars.h"))
-        return "\n".join([*parts, self.kernels()])
+        """Return the whole module."""
+        return prelude() + self.kernels()
