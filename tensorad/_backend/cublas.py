@@ -137,7 +137,8 @@ class Blas:
         if allows_tf32 and dtype == np.float32:
             arithmetic = _IN_TF32
         # cuBLAS is column-major, so it is asked for the transpose, b' a'.
-        held, forms, operands, used = [], [], [], 3 if count == 1 else 4
+        operands: list[int] = []
+        held, forms, used = [], [], 3 if count == 1 else 4
         for x in (b, a):
             while (form := _form(x.shape, x.strides, dtype.itemsize, stack)) is None:
                 is_shared = prod(x.shape[:-2]) == 1

@@ -66,12 +66,16 @@ class CuPyBackend(Backend):
         self._limit_cache(Backend.cache_limit)
         return pointer
 
+    def _reclaim(self) -> None:
+        """Give up idle arenas and all that is cached."""
+        with self._lock:
+            for holder in list(self._holders):
+                holder.release()
+            gc.collect()
+            self._pool.free_all_blocks()
+
     def _retry(self, nbytes: int) -> Any:
-        """Give up idle arenas and all that is cached, and try once more."""
-        for holder in list(self._holders):
-            holder.release()
-        gc.collect()
-        self._pool.free_all_blocks()
+        self._reclaim()
         try:
             return self._pool.malloc(nbytes)
         except MemoryError:
@@ -135,10 +139,14 @@ class CuPyBackend(Backend):
         return result
 
     def matmul(self, out: Array, a: Array, b: Array) -> None:
-        if cublas.serves(out.dtype, out.shape, a.shape):
-            self._blas.multiply(self, out, a, b)
-        else:
+        if not cublas.serves(out.dtype, out.shape, a.shape):
             super().matmul(out, a, b)
+            return
+        try:
+            self._blas.multiply(self, out, a, b)
+        except MemoryError:  # its workspace does not come from the pool
+            self._reclaim()
+            self._blas.multiply(self, out, a, b)
 
     def to_host(self, array: Array) -> np.ndarray:
         with self.activate():

@@ -14,16 +14,16 @@ def compile(
     """Return a function that does what `f` does, by replaying a recording of it.
 
     The first call runs `f` and records every op, through `backward` and the optimizer too. Later
-    calls replay that as generated C, while everything that it relied on still holds; otherwise `f`
-    is recorded again. What cannot be replayed runs eagerly, after one `CompileWarning`. `print`
-    and the like happen only while recording.
+    calls replay that as generated C, or as a CUDA graph, while everything that it relied on still
+    holds; otherwise `f` is recorded again. What cannot be replayed runs eagerly, after one
+    `CompileWarning`. `print` and the like happen only while recording.
 
     Parameters
     ----------
     f : callable
         A function, method or module. Leave it out to get a decorator with the other options.
     backend : {"auto", "native", "replay"}
-        "native" insists on generated C, and "replay" on NumPy or CuPy calls.
+        "native" insists on generated C or CUDA, and "replay" on NumPy or CuPy calls.
     check : bool
         Whether to compare every replay with an eager call, and raise if they differ.
     max_recordings : int

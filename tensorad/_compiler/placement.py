@@ -125,8 +125,8 @@ def _can_fail(step: Step) -> bool:
 def _overwrites_safely(step: Step, old: Node, new: Node) -> bool:
     """Whether `step` reads each element of `old` only in the turn that writes it for `new`."""
     through_views = [s for s in step.reads if s is not old and base_of(s) is old]
-    if isinstance(new.op, Elementwise):
-        return not through_views
+    if isinstance(new.op, Elementwise):  # a library may take several passes over its operands
+        return (step.is_native or new.op is copy) and not through_views
     node, result = step.nodes[-1], step.writes.index(new)
     return (
         result < len(node.op.shares)

@@ -133,11 +133,12 @@ class Plan:
         self.stood_in = {handle.slot for handle in effects.handles() if handle.view}
         """The slots for which a replay needs a tensor, and not just an array."""
 
-        self._home = recording.home
+        self.home = recording.home
+        """The device that arrays and floats among the arguments go to."""
         self._signatures = list(map(_signature, self.watched))
         self._pinned = self._also_captured(recording.arguments)
         for slot in self.written:  # a plan on the CPU writes straight into a caller's array
-            if slot >= len(inputs) or type(inputs[slot]) is not np.ndarray or self._home is not CPU:
+            if slot >= len(inputs) or type(inputs[slot]) is not np.ndarray or self.home is not CPU:
                 self.stood_in.add(slot)
 
     def _also_captured(self, arguments: Arguments) -> list[tuple[int, int]]:
@@ -185,13 +186,13 @@ class Plan:
         """Return the array of an argument, a captured tensor or a found gradient."""
         value = slots[slot]
         if slot in self.stood_in:
-            value = slots[slot] = stand_in(value, self._home)
+            value = slots[slot] = stand_in(value, self.home)
             if slot in self.written:
                 value._own()
         if isinstance(value, Tensor):
             return value._backend.contiguous(value._value())
         array = np.asarray(value)
-        return CPU.contiguous(array) if self._home is CPU else self._home.from_host(array)
+        return CPU.contiguous(array) if self.home is CPU else self.home.from_host(array)
 
     def _applies(self, arguments: Arguments) -> bool:
         """Whether the guards on Python state, on captured tensors and on aliasing hold."""

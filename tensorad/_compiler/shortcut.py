@@ -19,6 +19,7 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.device import current_backend
+from tensorad._backend.protocol import Backend
 from tensorad._compiler.arguments import Arguments, is_float, is_handle, standing
 from tensorad._compiler.effects import Handle
 from tensorad._compiler.environment import is_plain
@@ -37,7 +38,7 @@ _MOST_PAIRED = 4  # so many objects are told apart faster in pairs than by a set
 
 
 def _is_simple(plan: Plan, arguments: Arguments) -> bool:
-    """Whether the call is on the CPU, and needs no stand-in."""
+    """Whether the call needs no stand-in."""
     effects, inputs = plan.effects, arguments.inputs
     handled = {slot for slot, _ in effects.grads_set + effects.grads_found} | plan.stood_in
     terms = len(plan.environment) + len(plan.watched) + len(arguments.leaves) + len(plan.made)
@@ -45,8 +46,6 @@ def _is_simple(plan: Plan, arguments: Arguments) -> bool:
         terms + len(effects.results) <= _MOST_TERMS
         and all(is_handle(inputs[slot]) for slot in handled if slot < len(inputs))
         and not any(hasattr(value, "__dict__") for value in inputs)
-        and all(node.backend is CPU for node in effects.inputs)
-        and all(made.backend is CPU for made in plan.made)
     )
 
 
@@ -58,12 +57,21 @@ def _ids(names: list[str]) -> str:
     return f"{{{', '.join(f'id({name})' for name in names)}}}"
 
 
+def _is_ordered(array: str, backend: Backend, is_written: bool = True) -> str:
+    """Return the condition that an executor can take `array` as it is."""
+    if backend is not CPU:
+        return f"{array}.flags.c_contiguous"
+    if is_written:
+        return f"{array}.flags.carray"
+    return f"({array}.flags.carray or {array}.flags.c_contiguous and {array}.flags.aligned)"
+
+
 class _Writer:
     """Writes one shortcut. `tensors` and `arrays` hold an expression for each slot."""
 
     def __init__(self, plan: Plan, arguments: Arguments) -> None:
         self._plan, self._arguments = plan, arguments
-        self.names: dict[str, Any] = {"MISS": MISS, "CPU": CPU, "count": getrefcount, "wrap": wrap}
+        self.names: dict[str, Any] = {"MISS": MISS, "count": getrefcount, "wrap": wrap}
         self._known: dict[int, str] = {}
         self._checks: list[str] = []
         self._leaves: list[str] = []
@@ -76,6 +84,17 @@ class _Writer:
         key = self._known.setdefault(id(value), f"g{len(self.names)}")
         self.names[key] = value
         return key
+
+    def _is_unshared(self, array: str, backend: Backend) -> str:
+        """Return the condition that nothing else holds an array that was once its holder's own."""
+        if backend is CPU:
+            return f"count({array}) == {HELD_ONCE}"
+        return f"{self._name(backend)}.is_exclusive({array})"
+
+    def _at_home(self, array: str) -> str:
+        """Return the expression for a NumPy array on the plan's device."""
+        home = self._plan.home
+        return array if home is CPU else f"{self._name(home)}.from_host({array})"
 
     def _require(self, *conditions: str) -> None:
         if conditions:
@@ -170,7 +189,7 @@ class _Writer:
                 self._require(f"type({leaf}) is {name(type(value))}")
                 self._tensors.append(leaf)
                 if is_float(value):
-                    self._arrays.append(f"{name(np.array)}({leaf})")
+                    self._arrays.append(self._at_home(f"{name(np.array)}({leaf})"))
                 else:
                     seen[id(value)] = leaf
                     self._check_array(leaf, value, slot in self._plan.written)
@@ -190,7 +209,7 @@ class _Writer:
                 if value._node is None
                 else f"{name(standing)}({leaf}._node) is {name(standing(value._node))}",
                 *([] if value.shape else [f"{leaf}._kind == {value._kind}"]),
-                f"{leaf}._backend is CPU and not {leaf}._marks",
+                f"{leaf}._backend is {name(value._backend)} and not {leaf}._marks",
                 f"{leaf} is {name(value)}"
                 if id(value) in captured
                 else f"id({leaf}) not in {name(captured)}",
@@ -198,12 +217,10 @@ class _Writer:
                 if value._view is None
                 else f"id({leaf}._view.root) not in {name(plan.state_ids)}",
             )
-        order = f"{array}.flags.carray"
-        if not is_written:  # it may be read-only
-            order = f"({order} or {array}.flags.c_contiguous and {array}.flags.aligned)"
         like = f"{array}.shape == {name(value.shape)} and {array}.dtype == {name(value.dtype)}"
-        self._require(like, order)
-        self._arrays.append(array)
+        is_tensor = isinstance(value, Tensor)
+        self._require(like, _is_ordered(array, value._backend if is_tensor else CPU, is_written))
+        self._arrays.append(array if is_tensor else self._at_home(array))
 
     def _check_aliasing(self) -> None:
         """Require that no two inputs are one, and that no write to one could reach another."""
@@ -232,7 +249,7 @@ class _Writer:
         plan, name = self._plan, self._name
         versions = ", ".join(f"{name(tensor)}._version" for tensor in plan.watched)
         self._require(f"[{versions}] == {name(plan.versions)} or {name(plan.check_captured)}()")
-        self._require(*[f"count({name(t)}._array) == {HELD_ONCE}" for t in plan.state])
+        self._require(*[self._is_unshared(f"{name(t)}._array", t._backend) for t in plan.state])
         self._tensors += map(name, plan.effects.captured)
         self._arrays += [f"{tensor}._array" for tensor in self._tensors[len(self._arrays) :]]
 
@@ -246,8 +263,10 @@ class _Writer:
             grad, like = f"d{slot}", plan.effects.inputs[slot]
             self._checks.append(f"{grad} = {self._tensors[slot]}._grad")
             self._require(
-                f"{grad}._node is None and {grad}._view is None and {grad}._backend is CPU",
-                f"{grad}._array.shape == {name(like.shape)} and {grad}._array.flags.carray",
+                f"{grad}._node is None and {grad}._view is None",
+                f"{grad}._backend is {name(like.backend)}",
+                f"{grad}._array.shape == {name(like.shape)}",
+                _is_ordered(f"{grad}._array", like.backend),
                 f"{grad}._array.dtype == {name(like.dtype)}",
                 f"id({grad}) not in {name(plan.environment.tensors)}",
             )
@@ -268,21 +287,22 @@ class _Writer:
         yield from [f"{self._tensors[slot]}._own()" for slot in plan.written & plan.stood_in]
         handled = {handle.slot for handle in plan.effects.handles()}
         for slot, made in enumerate(plan.made, len(self._tensors)):
-            is_small = np.prod(made.shape) < CPU.small
-            empty = name(np.empty) if is_small else "CPU.empty"
+            is_small, backend = np.prod(made.shape) < made.backend.small, name(made.backend)
+            empty = name(np.empty) if is_small else f"{backend}.empty"
             array = f"{empty}({name(made.shape)}, {name(made.dtype)})"
             self._tensors.append(f"t{slot}")
             self._arrays.append(f"t{slot}._array" if slot in handled else f"t{slot}")
             fresh = f"t{slot} = " + (
-                f"wrap({array}, CPU, {made.kind})" if slot in handled else array
+                f"wrap({array}, {backend}, {made.kind})" if slot in handled else array
             )
             if made.owner is None:
                 yield fresh if made.node is None else f"{fresh}; t{slot}._node = {name(made.node)}"
                 continue
             grad = f"{name(made.owner)}._grad"
+            unshared = self._is_unshared(f"{grad}._array", made.backend)
             yield (
                 f"if {grad} is not None and {grad}._version == {UNTOUCHED} and count({grad}) == "
-                f"{HELD_ONCE} and count({grad}._array) == {HELD_ONCE}: t{slot} = {grad}"
+                f"{HELD_ONCE} and {unshared}: t{slot} = {grad}"
             )
             yield f"else: {fresh}; t{slot}._version = {UNTOUCHED}"
 

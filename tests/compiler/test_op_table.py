@@ -78,7 +78,7 @@ def test_replay(record, device, poisoned_pool):
 def test_emulated_cuda_executor(records, emulated_cuda):
     """On one sample a record, since each distinct kernel takes the emulator a while to build."""
     with ta.device("cuda"):
-        check_replay(records, "native", most=int(__import__("os").environ.get("MOST", 1)))
+        check_replay(records, "native", most=1)
 
 
 @pytest.mark.gpu

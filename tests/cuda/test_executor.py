@@ -17,6 +17,8 @@ from tensorad import nn, optim
 from tensorad._backend import cuda
 from tensorad._compiler import building
 from tensorad._compiler.cuda import binding, executor
+from tensorad._compiler.plan import Plan
+from tensorad._ops.pointwise import scale
 from tests.compiler.support import assert_all_close, batches, counts, state_of, trainer
 from tests.cuda.standin import streams
 
@@ -109,6 +111,15 @@ def test_a_step_with_labels_is_one_graph_and_one_wait(machine):
     rows = [row.split() for row in step.tape(*batch).buffer_plan().splitlines()]
     copied = [row[-1] for row in rows if len(row) > 1 and row[1].startswith("copy(")]
     assert copied and all(name.endswith(".grad") for name in copied)
+
+
+@pytest.mark.parametrize("given", [ta.tensor, np.asarray], ids=["tensors", "arrays"])
+def test_the_usual_call_takes_the_shortcut(on_cuda, monkeypatch, given):
+    data = [list(map(given, batch)) for batch in batches(2)]
+    step, eager = warmed(trainer()[2], *data[0]), trainer()[2]
+    monkeypatch.setattr(Plan, "__call__", None)
+    expected = [eager(*batch).item() for batch in [data[0]] * WARM + [data[1]]]
+    assert_allclose(step(*data[1]).item(), expected[-1], rtol=1e-5)
 
 
 @emulated
@@ -362,6 +373,17 @@ def test_dtypes_without_generated_code(on_cuda, dtype):
     x = np.arange(6).reshape(2, 3).astype(dtype)
     assert_array_equal(warmed(step, x)(x).numpy(), x.T @ x, strict=True)
     assert_array_equal(state.numpy(), (WARM + 1) * (x * x).sum(0), strict=True)
+
+
+def test_a_library_call_does_not_overwrite_the_state_that_it_reads(on_cuda):
+    """Zero times infinity is mended after the product, by looking at the factors again."""
+    state = ta.zeros(2, dtype="float16")
+
+    def step(x):
+        state[...] = scale(state, x)
+
+    warmed(step, ta.full(2, np.inf, dtype="float16"))
+    assert state.tolist() == [0, 0]
 
 
 # When capture fails
