@@ -13,7 +13,7 @@ from tensorad._compiler.cuda.steps import main_device, program_for
 from tensorad._compiler.emit import has_native_form
 from tensorad._compiler.errors import ToolchainError, warn
 from tensorad._compiler.native import Listing, NativeExecutor
-from tensorad._compiler.passes import optimize
+from tensorad._compiler.passes import drop_dead, optimize
 from tensorad._compiler.placement import Destination, Program, place
 from tensorad._compiler.profiling import compiling
 from tensorad._compiler.replay import Executor, Runner
@@ -26,7 +26,7 @@ toolchain_faults: set[str] = set()
 _SHORTEST_BUILT = 8  # operations; fewer beside a GPU's work are not worth needing a C compiler
 
 
-def program_of(tape: Tape, destinations: Sequence[Destination], native: bool) -> Program:
+def _program(tape: Tape, destinations: Sequence[Destination], native: bool) -> Program:
     """Schedule and place an optimised tape, for generated code or for library calls."""
     if native and (device := main_device(tape)) is not None:
         return program_for(device, tape, destinations)
@@ -34,10 +34,17 @@ def program_of(tape: Tape, destinations: Sequence[Destination], native: bool) ->
     return place(tape, schedule(tape, is_native), destinations, is_native)
 
 
+def shown_program(tape: Tape, destinations: Sequence[Destination], native: bool) -> Program:
+    """Return one program for all of an optimised tape, with its values where a plan has them."""
+    if native and (device := main_device(tape)) is not None:
+        return program_for(device, tape, destinations, runs_ahead(tape, device))
+    return _program(tape, destinations, native)
+
+
 def source_of(tape: Tape, destinations: Sequence[Destination]) -> str:
     """Return the C or the CUDA that is generated for an optimised tape."""
     listing = Listing if main_device(tape) is None else cuda_listing.Listing
-    return listing(program_of(tape, destinations, native=True)).kernels()
+    return listing(shown_program(tape, destinations, native=True)).kernels()
 
 
 def _build_part(
@@ -53,12 +60,12 @@ def build(
 ) -> Runner:
     """Optimise a tape and return its executor. `resident` arrays are the same at most calls."""
     device = main_device(tape)
-    if backend != "replay" and device is not None and runs_ahead(tape, device):
-        return HostFirst(tape, destinations, resident, device, partial(_build_part, backend))
+    if backend != "replay" and device is not None and runs_ahead(live := drop_dead(tape), device):
+        return HostFirst(live, destinations, resident, device, partial(_build_part, backend))
     tape = optimize(tape)
     if backend != "replay":
         try:
-            program = program_of(tape, destinations, native=True)
+            program = _program(tape, destinations, native=True)
             if isinstance(device := main_device(tape), CuPyBackend):
                 return CudaExecutor(program, device, resident)
             return NativeExecutor(program)
@@ -69,4 +76,4 @@ def build(
                 toolchain_faults.add(str(fault))
                 library = "NumPy" if device is None else "CuPy"
                 warn(f"compile: {fault}. Steps are replayed through {library}, which is slower.")
-    return Executor(program_of(tape, destinations, native=False))
+    return Executor(_program(tape, destinations, native=False))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._compiler.arguments import Arguments
-from tensorad._compiler.building import program_of
+from tensorad._compiler.building import shown_program
 from tensorad._compiler.interpreter import Interpreter
 from tensorad._compiler.matching import converted, difference
 from tensorad._compiler.notation import constant_text, view_text
@@ -100,7 +100,7 @@ class Playback:
     def buffer_plan(self) -> str:
         """Return the buffer plan of an optimised tape."""
         tape, effects = self.tape, self._rehearsal.effects
-        program = program_of(tape, self.destinations, self._fuses)
+        program = shown_program(tape, self.destinations, self._fuses)
         arrays = {to.array: "result" for to in self.destinations}
         inputs = [self.text.names[node] for node in tape.inputs]
         arrays |= {grad.slot: f"{inputs[slot]}.grad" for slot, grad in effects.grads_set if grad}

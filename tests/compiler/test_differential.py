@@ -30,6 +30,12 @@ def test_emulated_cuda(backend, emulated_cuda):
     check_many(20, str(backend), backend, "cuda")
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("form", FORMS)
+def test_other_arguments_and_transforms_on_emulated_cuda(form, emulated_cuda):
+    check_many(4, form, "native", "cuda", form=form)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "replay", "native"], ids=["eager", "replay", "graph"])
 def test_gpu(backend, real_cuda):

@@ -1,5 +1,6 @@
 """Builds CUDA source against emulator.h, and runs its kernels on the host."""
 
+import atexit
 import ctypes
 import hashlib
 import os
@@ -40,13 +41,15 @@ def kernel_names(source):
 
 @cache
 def _own_folder():
-    return tempfile.TemporaryDirectory()
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _library(source, *flags):
     """Return the path of a build. The workers and subprocesses of a test run share their builds."""
     command = [*compiler(), *_FLAGS, "-x", "c++", "-", "-x", "none", *flags]
-    folder = Path(os.environ.get(CACHE) or _own_folder().name)
+    folder = Path(os.environ.get(CACHE) or _own_folder())
     path = folder / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

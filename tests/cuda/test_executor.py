@@ -127,6 +127,7 @@ def test_dropout_costs_one_upload_and_no_wait(machine):
     batch = list(map(ta.tensor, batches(1)[0]))
     step = warmed(regression(0.5)[2], *batch)
     assert cost(machine, step, *batch) == {"graph": 1, "kernel": 2, "upload": 1}
+    assert machine.launches.count("ta_copy") == 2
 
 
 @emulated

@@ -72,13 +72,20 @@ def _unstoppable(steps: Sequence[Step]) -> Iterator[Step]:
             yield step
 
 
-def program_for(backend: Backend, tape: Tape, destinations: Sequence[Destination]) -> Program:
-    """Schedule and place an optimised tape whose work is mostly on `backend`."""
+def program_for(
+    backend: Backend, tape: Tape, destinations: Sequence[Destination], host_first: bool = False
+) -> Program:
+    """Schedule and place an optimised tape whose work is mostly on `backend`.
+
+    With `host_first` the result is only for show: it is as if the CPU's steps had run ahead.
+    """
     is_native = partial(is_generated, backend)
     plan = schedule(tape, is_native)
     unstoppable = _unstoppable(plan.steps) if any(map(has_guard, plan.steps)) else ()
 
     def can_fail(step: Step) -> bool:
+        if host_first and step.nodes[-1].inputs[0].backend is CPU:
+            return False
         return has_guard(step) or not can_be_captured(backend, step)
 
     return place(tape, plan, destinations, is_native, can_fail, unstoppable)
