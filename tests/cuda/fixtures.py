@@ -57,3 +57,23 @@ def cuda_backend(request):
     else:
         request.getfixturevalue("emulated_cuda").descending = request.param == "descending"
     return cuda.backend(0)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("emulated_cuda", marks=pytest.mark.emulated),
+        pytest.param("real_cuda", marks=pytest.mark.gpu),
+    ]
+)
+def on_cuda(request):
+    """Make "cuda" the current device: the stand-in, and a GPU."""
+    request.getfixturevalue(request.param)
+    with ta.device("cuda"):
+        yield
+
+
+@pytest.fixture
+def on_standin(emulated_cuda):
+    """Make the stand-in the current device. Gives the pretended machine."""
+    with ta.device("cuda"):
+        yield emulated_cuda
