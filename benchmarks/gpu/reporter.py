@@ -58,7 +58,7 @@ def pytest_collectreport(report):
 def _send_failure(outcome):
     text = outcome.longreprtext
     lines = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
-    why = " ".join(lines or text.splitlines())[:300]
+    why = " ".join(lines or text.splitlines()[-1:])[:300]
     _send(test=outcome.nodeid, outcome="failed", why=why, details=text[-4000:])
 
 

@@ -81,14 +81,8 @@ def _pytest(
     marker = "emulated" if job.machine["emulated"] else "gpu"
     command = [*prefix, sys.executable, "-m", "pytest", *paths, "-m", marker, "-qq", "-rN"]
     command += ["--tb=short", "--no-summary", "--continue-on-collection-errors"]
-    command += [
-        "-p",
-        "gpu.reporter",
-        "-p",
-        "no:cacheprovider",
-        "-o",
-        "console_output_style=classic",
-    ]
+    command += ["-p", "gpu.reporter", "-p", "no:cacheprovider"]
+    command += ["-o", "console_output_style=classic"]
     if job.has("pytest-xdist"):  # small chunks keep the order
         command += ["-p", "xdist.plugin", f"-n{workers}", "--maxschedchunk=4"]
         command += ["--max-worker-restart=1000"]

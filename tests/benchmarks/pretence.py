@@ -26,22 +26,10 @@ def getDeviceProperties(device):
 
 def complete(cupy):
     """Give a stand-in what it lacks."""
-    if not hasattr(cupy.cuda, "Event"):
-        cupy.cuda.Event = Event
-    else:
-        cupy.cuda.Event = _timed(cupy.cuda.Event)
+    cupy.cuda.Event = Event
     cupy.cuda.get_elapsed_time = get_elapsed_time
     cupy.cuda.runtime.getDeviceProperties = getDeviceProperties
     return cupy
-
-
-def _timed(base):
-    class TimedEvent(Event, base):
-        def record(self, *stream):
-            base.record(self, *stream)
-            Event.record(self)
-
-    return TimedEvent
 
 
 def install():

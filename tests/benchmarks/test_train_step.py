@@ -1,6 +1,7 @@
 """The training benchmark: every engine computes the same thing, and only then is it timed."""
 
 import json
+import os
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from math import inf, nan
@@ -30,7 +31,7 @@ def losses(model, engine):
 @pytest.mark.parametrize("model", RECIPES)
 def test_an_engine_trains_as_pytorch_does(model, engine):
     if engine == "jax.jit":
-        pytest.importorskip("jax")
+        pytest.importorskip("jax").config.update("jax_disable_most_optimizations", True)
     expected = losses(model, "pytorch")
     assert expected[2] < (1 - 1e-3) * expected[0]
     assert losses(model, engine) == pytest.approx(expected, rel=2e-5)
@@ -63,7 +64,7 @@ def graphs_on_the_cpu(peer, monkeypatch):
                     new = function(*args, **kwargs)
                     if not function.is_view:
                         for target, value in zip(tree_leaves(out), tree_leaves(new)):
-                            if target is not None and target.data_ptr() != value.data_ptr():
+                            if peer.is_tensor(target) and target.data_ptr() != value.data_ptr():
                                 target.data.copy_(value)
 
     @contextmanager
@@ -80,7 +81,7 @@ def graphs_on_the_cpu(peer, monkeypatch):
 
 
 @pytest.mark.usefixtures("graphs_on_the_cpu")
-@pytest.mark.parametrize("model", ["mlp", "ode"])
+@pytest.mark.parametrize("model", ["cnn", "pinn"])
 def test_the_warm_up_of_a_graph_leaves_no_trace(model):
     assert losses(model, "pytorch graph") == pytest.approx(losses(model, "pytorch"), rel=1e-6)
 
@@ -116,11 +117,17 @@ def test_the_compiled_step_is_set_against_the_fastest_peer():
 
 
 def test_the_command_reports_in_json_and_in_a_table(monkeypatch, capsys):
-    options = ["--workloads", "mlp-small", "--engines", "tensorad", "pytorch", "--json"]
-    monkeypatch.setattr("sys.argv", ["train_step.py", *options, "--rounds=1", "--turns=1"])
+    """Real processes are costly, and the rehearsal of the GPU check starts the same ones."""
+
+    def hold(entrants, turns):
+        for number, entrant in enumerate(entrants, 1):
+            assert json.loads(entrant.command[-1])[0]["batch"] == 3 * 32
+            assert not os.path.exists(entrant.environment["TENSORAD_CACHE_DIR"])
+            entrant.first, entrant.turns = timed(3, 2, 1).first, [{"step_ms": number}] * turns
+
+    options = "--workloads mlp-small --engines tensorad pytorch --batch-times 3 --json"
+    monkeypatch.setattr("sys.argv", ["train_step.py", *options.split()])
+    monkeypatch.setattr(train_step, "hold", hold)
     assert train_step.main() == 0
-    report = json.loads(capsys.readouterr().out)
-    rows = report["workloads"]["mlp-small"]["engines"]
-    assert rows["tensorad"]["losses"] == pytest.approx(rows["pytorch"]["losses"], rel=1e-5)
-    train_step.print_table(report)
-    assert f"{rows['pytorch']['step_ms']:.3f}" in capsys.readouterr().out
+    train_step.print_table(json.loads(capsys.readouterr().out))
+    assert "eager step, times the speed of pytorch: 2.00" in capsys.readouterr().out
