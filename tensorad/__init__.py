@@ -34,6 +34,7 @@ from tensorad._autodiff.taylor import derivatives
 from tensorad._autodiff.transforms import grad, value_and_grad, vjp
 from tensorad._backend.device import Device, current_device, device, set_default_device
 from tensorad._backend.errors import DeviceError
+from tensorad._backend.threads import get_num_threads, set_num_threads
 from tensorad._compiler.entry import compile
 from tensorad._compiler.errors import CompileWarning
 from tensorad._compiler.graph import Tape, record
@@ -101,6 +102,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "get_num_threads",
     "grad",
     "inf",
     "int8",
@@ -121,6 +123,7 @@ __all__ = [
     "record",
     "save",
     "set_default_device",
+    "set_num_threads",
     "special",
     "uint8",
     "uint16",

@@ -115,10 +115,7 @@ TA_INLINE real NAMED(ta_log)(real x) {
     return (x > 0) & (x < infinity) ? result : special;
 }
 
-/* Matrix products live in other libraries: ours from matmul.c, and a BLAS. The loader fills in
- * whichever of these two addresses a plan uses. */
-void (*NAMED(ta_matmul))(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col,
-                         const real *b, i64 b_row, i64 b_col, real *c);
+/* The loader fills in the address of BLAS's product, if a plan uses it. */
 void (*NAMED(ta_gemm))(char *, char *, int *, int *, int *, real *, const real *, int *,
                        const real *, int *, real *, real *, int *);
 

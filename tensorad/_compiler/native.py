@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ import numpy as np
 from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array
 from tensorad._backend.sources import kernel_source
-from tensorad._compiler import toolchain
 from tensorad._compiler.errors import ToolchainError
+from tensorad._compiler.fusion import loop_shape
+from tensorad._compiler.linking import link
 from tensorad._compiler.listing import Listing
 from tensorad._compiler.placement import Program
 from tensorad._compiler.replay import Arenas, Executor, Stage
@@ -31,6 +33,8 @@ __all__ = ["Listing", "NativeExecutor"]
 _ITEMS_FIELD = tuple.__basicsize__
 _DATA_FIELD = object.__basicsize__
 
+_SMALLEST_SHARED_CALL = 20_000  # elements; no product on fewer takes 15 microseconds
+
 
 @cache
 def _check_object_layout() -> None:
@@ -43,44 +47,18 @@ def _check_object_layout() -> None:
         raise ToolchainError("this Python lays out its objects in a way that is not supported")
 
 
-def _blas_address(name: str) -> int:
-    """Return the address of a BLAS routine, through the entry point that SciPy offers C code."""
-    from scipy.linalg import cython_blas
-
-    capsule = cython_blas.__pyx_capi__[name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    signature = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    if not signature.startswith(b"void (char *, char *, int *"):
-        raise ToolchainError("SciPy's BLAS does not take 32-bit integers")
-    return pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
+def _is_large_call(step: Step) -> bool:
+    """Whether `step` may call hand-written C on enough data for that to use the thread pool."""
+    if not step.is_native or loop_shape(step.nodes[-1]) is not None:
+        return False
+    return sum([prod(node.shape) for node in step.reads + step.writes]) >= _SMALLEST_SHARED_CALL
 
 
-def _build(kernels: str) -> ctypes.CDLL:
-    """Compile and load `kernels`, and tell them where the matrix products are."""
-    parts = [f"#define TA_DATA_FIELD {_DATA_FIELD}", kernel_source("cpu", "prelude.h")]
-    parts += [kernel_source("common", "integers.h"), kernel_source("cpu", "rows.h")]
-    for bits in (32, 64):
-        parts += [f"#define TA_BITS {bits}", kernel_source("cpu", "real.h")]
-        parts.append(kernel_source("common", "scalars.h"))
+def _build(kernels: str, steps: Sequence[Step]) -> ctypes.CDLL:
+    """Compile and load the `kernels` of `steps`."""
+    parts = [f"#define TA_DATA_FIELD {_DATA_FIELD}", kernel_source("cpu", "rows.h")]
     parts += [kernels, kernel_source("cpu", "run.h")]
-    units = [toolchain.Unit("\n".join(parts), ("-ffp-contract=off",))]
-    products = {"ta_matmulf": "float", "ta_matmul": "double"}
-    used = [name for name in products if f"{name}(" in kernels]
-    for name in used:
-        source = f"typedef {products[name]} real;\n{kernel_source('cpu', 'matmul.c')}"
-        units.append(toolchain.Unit(source, ("-ffp-contract=fast",)))
-    library, *others = toolchain.load(units)
-
-    addresses = {
-        n: ctypes.cast(other.ta_matmul, ctypes.c_void_p).value for n, other in zip(used, others)
-    }
-    for suffix, routine in (("f", "sgemm"), ("", "dgemm")):
-        if f"ta_blas{suffix}(" in kernels:
-            addresses[f"ta_gemm{suffix}"] = _blas_address(routine)
-    for name, address in addresses.items():
-        ctypes.c_void_p.in_dll(library, name).value = address
-    return library
+    return link("\n".join(parts), "ta_parallel(" in kernels or any(map(_is_large_call, steps)))
 
 
 class NativeExecutor(Executor):
@@ -90,7 +68,7 @@ class NativeExecutor(Executor):
         super().__init__(program)
         _check_object_layout()
         self._listing = Listing(program)
-        self._walk = _build(self._listing.kernels()).ta_run
+        self._walk = _build(self._listing.kernels(), program.steps).ta_run
         self._walk.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self._packed = CPU.empty((program.constant_bytes,), np.dtype(np.uint8))
         packed = self._packed.data
