@@ -47,22 +47,22 @@ def exact_pytorch():
     return torch
 
 
-def _in_pytorch(workload: Workload, device: str, capturable: bool = False):
+def _in_pytorch(workload: Workload, device: str, capturable: bool = False, whole: bool = True):
     torch = exact_pytorch()
 
     def put(array):
         return torch.from_numpy(array).to(device)
 
     split = partial(torch.chunk, dim=-1)
-    dialect = models.Dialect(torch.nn, put, split, torch.func.jvp, whole_lstm=True)
+    dialect = models.Dialect(torch.nn, put, split, torch.func.jvp, whole_lstm=whole)
     model, loss_of = models.build(dialect, workload)
     parameters = model.to(device).parameters()
     opt = torch.optim.Adam(parameters, lr=RATE, fused=True, capturable=capturable)
     return torch, model, loss_of, opt, put
 
 
-def pytorch(workload: Workload, device: str, compiled: bool):
-    torch, _, loss_of, opt, put = _in_pytorch(workload, device)
+def pytorch(workload: Workload, device: str, compiled: bool, whole_lstm: bool = True):
+    torch, _, loss_of, opt, put = _in_pytorch(workload, device, whole=whole_lstm)
     train = _training(torch.compile(loss_of) if compiled else loss_of, opt)
     return (lambda *batch: train(*batch).item()), put
 
@@ -107,6 +107,7 @@ def jax_jit(workload: Workload, device: str):
     import jax_models
 
     jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_enable_x64", workload.dtype == "float64")
     put = partial(jax.device_put, device=jax.devices(device)[0])
     params, loss_of = jax_models.build(workload)
 
@@ -124,7 +125,7 @@ def jax_jit(workload: Workload, device: str):
         return (params, means, squares, count), loss
 
     moments = [jax.tree.map(np.zeros_like, params) for _ in range(2)]
-    state = put((params, *moments, np.float32(0)))
+    state = put((params, *moments, np.zeros((), workload.dtype)))
 
     def step(*batch):
         nonlocal state
@@ -138,6 +139,7 @@ ENGINES = {
     "ta.compile": partial(tensorad, compiled=True),
     "tensorad": partial(tensorad, compiled=False),
     "pytorch": partial(pytorch, compiled=False),
+    "pytorch cell": partial(pytorch, compiled=False, whole_lstm=False),
     "pytorch graph": pytorch_graph,
     "jax.jit": jax_jit,
     "torch.compile": partial(pytorch, compiled=True),
@@ -148,4 +150,13 @@ OURS = ("ta.compile", "tensorad")
 def usual_engines(device: str) -> list[str]:
     """Return all that run on the device, but for `torch.compile`, which takes long to start."""
     left_out = {"torch.compile"} if device == "cuda" else {"torch.compile", "pytorch graph"}
-    return [name for name in ENGINES if name not in left_out]
+    return [name for name in ENGINES if name not in left_out | {"pytorch cell"}]
+
+
+def engines_for(workload: Workload, wanted: list[str]) -> list[str]:
+    """Add PyTorch with our hand-written cell, which is the eager LSTM's like-for-like peer."""
+    names = [name for name in wanted if name != "pytorch cell"]
+    is_wanted = "pytorch cell" in wanted or {"pytorch", "tensorad"} <= set(wanted)
+    if workload.model == "lstm":
+        return names + ["pytorch cell"] * is_wanted
+    return names + ["pytorch"] * (is_wanted and "pytorch" not in names)

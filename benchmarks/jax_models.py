@@ -65,7 +65,7 @@ def _lstm(params, sequence, y, steps, inputs, hidden, classes):
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
         return (jax.nn.sigmoid(o) * jnp.tanh(c), c), None
 
-    zeros = jnp.zeros((len(y), hidden), jnp.float32)
+    zeros = jnp.zeros((len(y), hidden), sequence.dtype)
     (h, _), _ = jax.lax.scan(cell, (zeros, zeros), sequence)
     return _cross_entropy(_linear(params, "head", h), y)
 
@@ -85,7 +85,7 @@ def _transformer(params, tokens, y, blocks, width, heads, hidden, length, vocabu
 
 def _pinn(params, points, widths):
     u = partial(_stack, params, widths, jnp.tanh)
-    return burgers_loss(jax.jvp, u, points, *directions(len(points)))
+    return burgers_loss(jax.jvp, u, points, *directions(len(points), points.dtype))
 
 
 def _ode(params, y, target, widths, steps):

@@ -27,8 +27,11 @@ class Dialect(NamedTuple):
 
 def build(lib: Dialect, workload: Workload):
     """Return a module that holds the workload's weights, and the loss as a function of a batch."""
-    parts, loss = _BUILDERS[workload.model](lib, workload.batch, **workload.sizes)
+    casting = lib._replace(put=lambda array: lib.put(workload.cast(array)))
+    parts, loss = _BUILDERS[workload.model](casting, workload.batch, **workload.sizes)
     model = _holding(lib, **parts)
+    if workload.dtype == "float64":
+        model.double()
     model.load_state_dict({name: lib.put(array) for name, array in workload.weights().items()})
     return model, loss
 

@@ -1,5 +1,9 @@
 """Times the steps of one engine in a process of its own, and compares the engines' reports."""
 
+import resource
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import cycle, islice
 from math import isclose, isfinite
@@ -14,28 +18,54 @@ from workloads import Workload
 TURN_SECONDS = 0.05
 
 
-def entrant(workload: Workload, engine: str, device: str, **environment: str) -> Entrant:
-    return Entrant(python("steps", asdict(workload), engine, device), environment)
+def entrant(
+    workload: Workload, engine: str, device: str, busy: bool = False, **environment: str
+) -> Entrant:
+    """With `busy`, each turn times the step a second time, beside a process that never rests."""
+    return Entrant(python("steps", asdict(workload), engine, device, busy), environment)
 
 
-def _be_engine(workload: dict, engine: str, device: str) -> None:
+def peak_mb() -> float:
+    """Return the most memory that this process has had resident."""
+    with suppress(OSError), open("/proc/self/status") as status:  # `getrusage` counts the parent
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # in bytes, on macOS
+
+
+@contextmanager
+def _busy_process():
+    command = [sys.executable, "-S", "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+def _be_engine(workload: dict, engine: str, device: str, busy: bool) -> None:
     workload = Workload(**workload)
     step, put = ENGINES[engine](workload, device)
+    idle_mb = peak_mb()
     batches = cycle([tuple(map(put, batch)) for batch in workload.batches()])
     start = perf_counter()
     losses = [step(*batch) for batch in islice(batches, 3)]
     first_three_s = perf_counter() - start
 
-    def seconds_a_step() -> float:
+    def seconds_a_step(seconds: float = TURN_SECONDS) -> float:
         start, count = perf_counter(), 0
-        while (elapsed := perf_counter() - start) < TURN_SECONDS:
+        while (elapsed := perf_counter() - start) < seconds:
             step(*next(batches))
             count += 1
         return elapsed / count
 
     def turn() -> dict:
         seconds_a_step()  # warms up, and outlasts the spinning threads of the engine before
-        return {"step_ms": 1e3 * seconds_a_step()}
+        found = {"step_ms": 1e3 * seconds_a_step()}
+        if busy:
+            with _busy_process():
+                found["busy_ms"] = 1e3 * seconds_a_step(4 * TURN_SECONDS)  # many time slices
+        return found | {"peak_mb": peak_mb(), "gained_mb": peak_mb() - idle_mb}
 
     serve({"losses": losses, "first_three_s": first_three_s}, turn)
 
@@ -64,10 +94,12 @@ def _summary(runs: list[Entrant], peer: str | None, standard: Entrant | None) ->
     if not standard:
         return {"not_run": "no peer ran, so the losses could not be checked"}
     times = [[turn["step_ms"] for turn in run.turns] for run in runs]
+    turns = [turn for run in runs for turn in run.turns]
     return {
-        "step_ms": median(time for each in times for time in each),
+        **{key: median(turn[key] for turn in turns) for key in turns[0]},
+        **{key: median(run.turns[-1][key] for run in runs) for key in turns[0] if "_mb" in key},
         "step_ms_by_round": [median(each) for each in times],
-        "turns": sum(map(len, times)),
+        "turns": len(turns),
         "first_three_s": median(run.first["first_three_s"] for run in runs),
         "losses": runs[0].first["losses"],
     }

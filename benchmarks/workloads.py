@@ -1,7 +1,7 @@
 """The workloads: their sizes, and the numbers that every engine starts from.
 
-A workload is one Adam step of a model in float32, and reading the loss. Weights have PyTorch's
-names and layouts.
+A workload is one Adam step of a model, and reading the loss. Weights have PyTorch's names and
+layouts.
 """
 
 from dataclasses import dataclass, replace
@@ -21,19 +21,29 @@ class Workload:
     batch: int
     sizes: dict
     """The keyword arguments of the recipe, and of the model in each framework."""
+    dtype: str = "float32"
 
     def times(self, factor: int) -> "Workload":
         """Return the same workload on a batch that is `factor` times as large."""
         return replace(self, batch=self.batch * factor)
 
+    def longer(self, factor: int) -> "Workload":
+        """Return the same workload with a loop that is `factor` times as long."""
+        return replace(self, sizes=self.sizes | {"steps": self.sizes["steps"] * factor})
+
+    def cast(self, array: np.ndarray) -> np.ndarray:
+        """Return a floating array in the workload's dtype, and any other as it is."""
+        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array
+
     def weights(self) -> dict[str, np.ndarray]:
         """Return the initial parameters, by name."""
-        return RECIPES[self.model](np.random.default_rng(0), self.batch, **self.sizes)[0]
+        weights, _ = RECIPES[self.model](np.random.default_rng(0), self.batch, **self.sizes)
+        return {name: self.cast(array) for name, array in weights.items()}
 
     def batches(self, count: int = 16) -> list[tuple[np.ndarray, ...]]:
         """Return the arguments that the steps cycle through."""
         _, draw = RECIPES[self.model](np.random.default_rng(1), self.batch, **self.sizes)
-        return [draw() for _ in range(count)]
+        return [tuple(map(self.cast, draw())) for _ in range(count)]
 
 
 # A recipe returns the weights, and a function that draws a batch.
@@ -148,9 +158,9 @@ def burgers_loss(jvp, u, points, along_t, along_x):
     return ((u_t + value * u_x - VISCOSITY * u_xx) ** 2).mean()
 
 
-def directions(batch):
+def directions(batch, dtype=np.float32):
     """Return `along_t` and `along_x`."""
-    return [np.tile(row, (batch, 1)) for row in np.eye(2, dtype=np.float32)]
+    return [np.tile(row, (batch, 1)) for row in np.eye(2, dtype=dtype)]
 
 
 RECIPES = {
@@ -175,3 +185,20 @@ WORKLOADS = {
     "pinn": Workload("pinn", 2048, {"widths": (2, 32, 32, 32, 32, 1)}),
     "ode": Workload("ode", 16, {"widths": (2, 32, 2), "steps": 100}),
 }
+
+# Other widths and depths, most of which fill no vector. A gain that these lack is not general.
+SECOND_SIZES = {
+    "mlp-small": Workload("mlp", 27, {"widths": (45, 75, 51, 7)}),
+    "mlp": Workload("mlp", 100, {"widths": (601, 333, 150, 77, 13)}),
+    "cnn": Workload("cnn", 45, {"side": 30, "channels": (3, 11, 21, 27), "classes": 7}),
+    "lstm": Workload("lstm", 11, {"steps": 37, "inputs": 21, "hidden": 75, "classes": 7}),
+    "transformer": Workload(
+        "transformer",
+        11,
+        {"blocks": 3, "width": 54, "heads": 3, "hidden": 199, "length": 45, "vocabulary": 83},
+    ),
+    "pinn": Workload("pinn", 1501, {"widths": (2, 45, 45, 27, 1)}),
+    "ode": Workload("ode", 11, {"widths": (3, 21, 19, 3), "steps": 70}),
+}
+
+SIZES = {"first": WORKLOADS, "second": SECOND_SIZES}
