@@ -1,4 +1,4 @@
-"""Find the size from which BLAS beats our own matrix product, for `emit.LARGEST_OWN_PRODUCT`."""
+"""Find the size from which BLAS beats our matrix product, for `products.LARGEST_OWN_PRODUCT`."""
 
 from statistics import median
 from time import perf_counter
@@ -6,11 +6,11 @@ from time import perf_counter
 import numpy as np
 
 import tensorad as ta
-from tensorad._compiler import emit
+from tensorad._compiler import products
 
 
 def compiled_with(limit, a, b):
-    emit.LARGEST_OWN_PRODUCT = limit
+    products.LARGEST_OWN_PRODUCT = limit
     product = ta.compile(lambda a, b: a @ b.T, backend="native")
     product(a, b)
     np.testing.assert_allclose(product(a, b).numpy(), a.numpy() @ b.numpy().T, rtol=1e-4)

@@ -1,145 +1,137 @@
-/* Small matrix products, where a BLAS call would cost more than the arithmetic.
+/* The matrix products of a plan, cut into parts for the thread pool. It follows multiply.h.
  *
- * A tile of c, up to 6 rows by 2 vectors, stays in registers while k runs: each step loads two
- * vectors of b and one scalar of a for each row. So a may have any strides. b needs rows that are
- * whole vectors, and is packed into a panel on the stack when it has not. The sum over k has a
- * fixed order, so results repeat bit for bit.
+ * A product is cut along the axis that a batch would lie along, so that each core works on the rows
+ * that it has just written: the stack, the rows of c, or, for a weight's gradient, the sum. Partial
+ * sums are added in order. The cuts depend on the sizes alone, and so do the results.
  *
- * It is built once for each `real`, which the loader defines, and all plans share it. */
+ * Strides count elements, and c is row-major. */
 
-#if defined(__AVX512F__)
-#define VECTOR_BYTES 64
-#elif defined(__AVX__)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
+enum {
+    LEAST_SHARED = 2400000, /* the `cost` of about 12 microseconds */
+    MOST_PARTS = 64,
+    LONG_PART = 128, /* rows, columns or steps; enough to repay packing b, or a partial sum */
+    PARTIAL_ROOM = (192 << 10) / sizeof(real),
+};
 
-typedef long long i64;
-typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
-typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
+/* A product, and for each of `parts` a share of `size` rows, columns, steps, terms or matrices. */
+typedef struct {
+    product whole;
+    method how;
+    i64 size, parts;
+    real *partials;
+    i64 inner, a_outer, a_inner, b_outer, b_inner;
+} job;
 
-enum { LANES = VECTOR_BYTES / sizeof(real), WIDTH = 2 * LANES, HEIGHT = 6, DEPTH = 256 };
-
-#if defined(__clang__) || __GNUC__ >= 12
-#define PICK(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
-#else
-#define PICK(x, y, ...) __builtin_shuffle(x, y, (__typeof__(x < y)){__VA_ARGS__})
-#endif
-
-/* Fill `panel` with `depth` rows of `width` elements of b, and zeros up to WIDTH. */
-static void pack(real *panel, i64 depth, i64 width, const real *b, i64 b_row, i64 b_col) {
-    if (width < WIDTH)
-        for (i64 p = 0; p < 2 * depth; p++) ((vector *)panel)[p] = (vector){0};
-    i64 j = 0;
-    if (b_row == 1 && depth >= 4) /* b is stored transposed: turn it 4 by 4 */
-        for (; j + 4 <= width; j += 4)
-            for (i64 next = 0; next < depth; next += 4) {
-                i64 p = next + 4 <= depth ? next : depth - 4; /* the last block may overlap */
-                const real *from = b + j * b_col + p;
-                quad w = *(quad *)from, x = *(quad *)(from + b_col);
-                quad y = *(quad *)(from + 2 * b_col), z = *(quad *)(from + 3 * b_col);
-                quad wx0 = PICK(w, x, 0, 4, 1, 5), wx1 = PICK(w, x, 2, 6, 3, 7);
-                quad yz0 = PICK(y, z, 0, 4, 1, 5), yz1 = PICK(y, z, 2, 6, 3, 7);
-                real *to = panel + p * WIDTH + j;
-                *(quad *)to = PICK(wx0, yz0, 0, 1, 4, 5);
-                *(quad *)(to + WIDTH) = PICK(wx0, yz0, 2, 3, 6, 7);
-                *(quad *)(to + 2 * WIDTH) = PICK(wx1, yz1, 0, 1, 4, 5);
-                *(quad *)(to + 3 * WIDTH) = PICK(wx1, yz1, 2, 3, 6, 7);
-            }
-    for (; j < width; j++)
-        for (i64 p = 0; p < depth; p++) panel[p * WIDTH + j] = b[p * b_row + j * b_col];
+/* Return about how long a product takes: moving an element is worth 8 multiplications. */
+INLINED double cost(const product *x) {
+    const double m = x->m, n = x->n, k = x->k * x->terms;
+    return (m * n * k + 8 * (m * n + m * k + k * n)) * sizeof(real);
 }
 
-/* Write, or add, `rows` by WIDTH products to c. `rows` is a constant once this is inlined. */
-static inline __attribute__((always_inline)) void tile(
-    const int rows, i64 depth, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
-    real *c, i64 c_row, int adds) {
-    vector left[HEIGHT], right[HEIGHT];
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) left[i] = right[i] = (vector){0};
-    for (; depth > 0; depth--, a += a_col, b += b_row) {
-        vector b_left = *(vector *)b, b_right = *(vector *)(b + LANES);
-#pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            left[i] += a[i * a_row] * b_left;
-            right[i] += a[i * a_row] * b_right;
-        }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++, c += c_row) {
-        vector *to = (vector *)c;
-        if (adds) left[i] += to[0], right[i] += to[1];
-        to[0] = left[i], to[1] = right[i];
-    }
+/* Return a power of two, from 2 up to `most`. */
+INLINED i64 parts_for(double work, i64 most) {
+    i64 parts = 2;
+    while (2 * parts <= least(most, MOST_PARTS) && parts * LEAST_SHARED <= work) parts *= 2;
+    return parts;
 }
 
-/* Do the tallest tile that fits in `rows`, and return its height. Two tiles of 4 keep more
- * products in flight than one of 6 and one of 2. */
-static __attribute__((noinline)) i64 next_tile(
-    i64 rows, i64 depth, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
-    real *c, i64 c_row, int adds) {
-#define TILE(height) (tile(height, depth, a, a_row, a_col, b, b_row, c, c_row, adds), height)
-    return rows >= 6 && rows != 8 ? TILE(6) : rows >= 4 ? TILE(4) : TILE(1);
+INLINED i64 first_of(const job *all, i64 part) { return all->size * part / all->parts; }
+
+static void some_rows(void *context, i64 part) {
+    const job *all = context;
+    product x = all->whole;
+    keep_rows(&x, first_of(all, part), first_of(all, part + 1) - first_of(all, part));
+    multiply_by(all->how, &x);
 }
 
-static __attribute__((noinline)) void multiply(
-    i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row, i64 b_col,
-    real *c, i64 c_row, i64 c_col) {
-    real panel[DEPTH * WIDTH] __attribute__((aligned(64))), edge[HEIGHT * WIDTH];
-    for (i64 p = 0; p == 0 || p < k; p += DEPTH) { /* once even if k is 0, to write the zeros */
-        i64 depth = k - p < DEPTH ? k - p : DEPTH;
-        for (i64 j = 0; j < n; j += WIDTH) {
-            i64 width = n - j < WIDTH ? n - j : WIDTH, stride = b_row;
-            const real *columns = b + p * b_row + j * b_col;
-            if (b_col != 1 || width < WIDTH) {
-                pack(panel, depth, width, columns, b_row, b_col);
-                columns = panel, stride = WIDTH;
-            }
-            int direct = width == WIDTH && c_col == 1;
-            for (i64 i = 0, height; i < m; i += height) {
-                real *corner = c + i * c_row + j * c_col;
-                height = next_tile(m - i, depth, a + i * a_row + p * a_col, a_row, a_col, columns,
-                                   stride, direct ? corner : edge, direct ? c_row : WIDTH,
-                                   direct && p > 0);
-                for (i64 row = 0; !direct && row < height; row++)
-                    for (i64 column = 0; column < width; column++) {
-                        real *to = corner + row * c_row + column * c_col;
-                        *to = (p > 0 ? *to : 0) + edge[row * WIDTH + column];
-                    }
-            }
-        }
+static void some_panels(void *context, i64 part) {
+    const job *all = context;
+    product x = all->whole;
+    const i64 first = WIDTH * first_of(all, part);
+    keep_columns(&x, first, least(WIDTH * first_of(all, part + 1), x.n) - first);
+    multiply_by(all->how, &x);
+}
+
+static void some_of_sum(void *context, i64 part) {
+    const job *all = context;
+    product x = all->whole;
+    const i64 first = first_of(all, part), count = first_of(all, part + 1) - first;
+    x.terms > 1 ? keep_terms(&x, first, count) : keep_depth(&x, first, count);
+    if (part) x.start = 0, x.c = all->partials + (part - 1) * x.m * x.n;
+    multiply_by(all->how, &x);
+}
+
+static void some_of_stack(void *context, i64 part) {
+    const job *all = context;
+    for (i64 at = first_of(all, part); at < first_of(all, part + 1); at++) {
+        const i64 outer = at / all->inner, inner = at % all->inner;
+        product x = all->whole;
+        x.a_at = outer * all->a_outer + inner * all->a_inner;
+        x.b_at = outer * all->b_outer + inner * all->b_inner;
+        x.c += at * x.m * x.n;
+        multiply_by(choose(&x), &x);
     }
 }
 
-/* c = a x, where x and the rows of a are contiguous, so that nothing needs packing. */
-static __attribute__((noinline)) void dots(
-    i64 m, i64 k, const real *a, i64 a_row, const real *x, real *c) {
-    for (i64 i = 0; i < m; i++, a += a_row) {
-        vector left = {0}, right = {0};
-        real total = 0;
-        i64 p = 0;
-        for (; p + WIDTH <= k; p += WIDTH) {
-            left += *(vector *)(a + p) * *(vector *)(x + p);
-            right += *(vector *)(a + p + LANES) * *(vector *)(x + p + LANES);
-        }
-        for (; p < k; p++) total += a[p] * x[p];
-        left += right;
-        for (int lane = 0; lane < LANES; lane++) total += left[lane];
-        c[i] = total;
+APART void share_sum(job *all) {
+    const i64 size = all->whole.m * all->whole.n;
+    real partials[(all->parts - 1) * size] __attribute__((aligned(64))), *c = all->whole.c;
+    all->partials = partials;
+    ta_parallel(some_of_sum, all, all->parts);
+    for (const real *from = partials; from < partials + (all->parts - 1) * size; from += size) {
+        i64 at = 0;
+        for (; at + LANES <= size; at += LANES) *(vector *)(c + at) += *(const vector *)(from + at);
+        for (; at < size; at++) c[at] += from[at];
     }
 }
 
-/* c = a b, for a of m by k, b of k by n and a row-major c. Strides count elements. */
-void ta_matmul(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col,
-               const real *b, i64 b_row, i64 b_col, real *c) {
-    int is_along_rows = a_col == 1 && b_row == 1 && k >= 2 * WIDTH;
-    if (is_along_rows && n == 1)
-        dots(m, k, a, a_row, b, c);
-    else if (is_along_rows && m == 1)
-        dots(n, k, b, b_col, a, c);
-    else if (n < 4 && m > n) /* too narrow to fill a vector: compute c' = b' a' instead */
-        multiply(n, m, k, b, b_col, b_row, a, a_col, a_row, c, 1, n);
+APART void share(product *x) {
+    if (!x->m || !x->n) return;
+    const method how = choose(x);
+    const double work = cost(x);
+    if (work < LEAST_SHARED) return multiply_by(how, x);
+    const i64 m = x->m, n = x->n, depth = x->k * x->terms;
+    job all = {*x, how};
+    if (depth >= 2 * m && depth >= 2 * n && depth >= 2 * LONG_PART && m * n <= PARTIAL_ROOM / 2) {
+        all.size = x->terms > 1 ? x->terms : x->k;
+        const i64 most = least(least(all.size, depth / (2 * LONG_PART)), 1 + PARTIAL_ROOM / (m * n));
+        all.parts = parts_for(work, most);
+        share_sum(&all);
+    } else if (m >= n || m >= 2 * LONG_PART || n <= WIDTH) {
+        all.size = m, all.parts = least(parts_for(work, m / LONG_PART), m);
+        ta_parallel(some_rows, &all, all.parts);
+    } else {
+        all.size = (n + WIDTH - 1) / WIDTH, all.parts = parts_for(work, 2 * n / LONG_PART);
+        ta_parallel(some_panels, &all, all.parts);
+    }
+}
+
+/* c = a b, for a of m by k and b of k by n. */
+void ta_matmul(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
+               i64 b_col, real *c) {
+    share(&(product){m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, 0, 0, c, n, 1});
+}
+
+/* c = start + a[0] b[0] + a[1] b[1] + ..., for at most MOST_TERMS products. `start` may be null. */
+void ta_matmul_sum(i64 terms, i64 m, i64 n, i64 k, const real *const *a, i64 a_row, i64 a_col,
+                   const real *const *b, i64 b_row, i64 b_col, const real *start, i64 start_row,
+                   i64 start_col, real *c) {
+    share(&(product){m, n, k, terms, a, 0, a_row, a_col, b, 0, b_row, b_col,
+                     start, start_row, start_col, c, n, 1});
+}
+
+/* The products of a stack of `outer` by `inner` matrices. */
+void ta_matmul_stack(i64 outer, i64 inner, i64 m, i64 n, i64 k, const real *a, i64 a_outer,
+                     i64 a_inner, i64 a_row, i64 a_col, const real *b, i64 b_outer, i64 b_inner,
+                     i64 b_row, i64 b_col, real *c) {
+    job all = {{m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, 0, 0, c, n, 1},
+               .size = outer * inner, .parts = 1, .inner = inner, a_outer, a_inner, b_outer, b_inner};
+    const double work = cost(&all.whole) * all.size;
+    if (work < LEAST_SHARED) return some_of_stack(&all, 0);
+    if (all.size < 8 && work >= 4 * LEAST_SHARED * all.size) /* too few to deal out evenly */
+        for (i64 at = 0; at < all.size; at++)
+            ta_matmul(m, n, k, a + at / inner * a_outer + at % inner * a_inner, a_row, a_col,
+                      b + at / inner * b_outer + at % inner * b_inner, b_row, b_col, c + at * m * n);
     else
-        multiply(m, n, k, a, a_row, a_col, b, b_row, b_col, c, n, 1);
+        ta_parallel(some_of_stack, &all, all.parts = least(parts_for(work, all.size), all.size));
 }

@@ -17,18 +17,14 @@ from tensorad._compiler.expressions import (
     layouts_of,
     looped_layouts,
     names_of,
-    suffix,
     term,
     walk,
 )
 from tensorad._compiler.fusion import loop_shape
+from tensorad._compiler.products import is_product, write_product
 from tensorad._compiler.schedule import Step
 from tensorad._core.node import Node
-from tensorad._ops.matmul import matmul_op
 from tensorad._ops.reduction import ArgExtreme, Reduction
-
-# A product of more multiplications than this goes to BLAS; docs/performance.md has the method.
-LARGEST_OWN_PRODUCT = 1_000_000
 
 
 def has_native_form(node: Node) -> bool:
@@ -140,38 +136,11 @@ def _arg_extreme(kernel: Kernel, node: Node) -> None:
     kernel.close(loops)
 
 
-def _blas_form(rows: int, columns: int, row: int, column: int) -> str | None:
-    """Return how BLAS is told a matrix's strides, or None if it cannot be."""
-    if max(rows, columns, row, column) >= 2**31:
-        return None
-    if column == 1 and row >= columns:
-        return f"'N', @{row}"
-    return f"'T', @{column}" if row == 1 and column >= rows else None
-
-
-def _product(kernel: Kernel, node: Node) -> None:
-    """A stack of matrix products."""
-    a, b, _ = layouts = layouts_of([*node.inputs, node])
-    (m, n), k = node.shape[-2:], a.shape[-1]
-    a_steps, b_steps = a.strides[-2:], b.strides[-2:]
-    if node.params["transposed"]:
-        b_steps = b_steps[::-1]
-    stacks = [layout.permuted(range(len(layout.shape) - 2)) for layout in layouts]
-    loops, indices = kernel.nest(node.shape[:-2], stacks)
-    left, right, out = [f"a{n}" if at == "0" else f"a{n} + {at}" for n, at in enumerate(indices)]
-    name, forms = "ta_blas", [_blas_form(m, k, *a_steps), _blas_form(k, n, *b_steps)]
-    if m * n * k <= LARGEST_OWN_PRODUCT or not all(forms):
-        name, forms = "ta_matmul", [f"@{row}, @{column}" for row, column in (a_steps, b_steps)]
-    arguments = f"@{m}, @{n}, @{k}, {left}, {forms[0]}, {right}, {forms[1]}, {out}"
-    kernel.line(f"{name}{suffix(node.dtype)}({arguments});")
-    kernel.close(loops)
-
-
 def emit(step: Step) -> str:
     """Return the statements of a native step's kernel. They return 0 if a guard fails."""
     kernel, last = Kernel(step), step.nodes[-1]
-    if last.op is matmul_op:
-        _product(kernel, last)
+    if is_product(last):
+        write_product(kernel, last)
     elif isinstance(last.op, ArgExtreme):
         _arg_extreme(kernel, last)
     elif loop_shape(last) is None:

@@ -29,8 +29,11 @@ class Handwritten(NamedTuple):
     flags: tuple[str, ...] = ("-ffp-contract=fast",)
 
 
+# For code that is already unrolled and in vectors. gcc fuses multiply-adds only with the last flag.
+_QUICK_TO_BUILD = ("-O1", "-ffp-contract=fast", "-fexpensive-optimizations")
+
 UNITS = [
-    Handwritten(("matmul.c",)),
+    Handwritten(("tile.h", "multiply.h", "matmul.c"), _QUICK_TO_BUILD),
 ]
 
 _REALS = {"f": "float", "": "double"}

@@ -94,10 +94,10 @@ def run(count, fault):
         return
 
     from tests.compiler.agreement import check_many
-    from tests.compiler.support import check_products
+    from tests.compiler.support import SHARED_PRODUCTS, SMALL_PRODUCTS, check_products
 
     for dtype in (np.float32, np.float64):
-        check_products([(13, 35, 7), (7, 3, 259), (9, 1, 77), (5, 64, 0)], dtype)
+        check_products(SMALL_PRODUCTS + SHARED_PRODUCTS, dtype)
     check_many(count, 5, "native", shrink=False)
 
 

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import tensorad as ta
-from tensorad._compiler import emit, toolchain
+from tensorad._compiler import toolchain
 from tests.compiler.support import (
     assert_all_close,
     batches,
-    check_products,
     counts,
     replayed,
     state_of,
@@ -47,19 +46,6 @@ def test_exp_log_and_tanh_are_within_4_ulp(dtype, each_compiler):
         np.testing.assert_array_equal(ours[~finite], rounded[~finite])
         np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
         assert np.max(np.abs(ours - exact)[finite] / np.spacing(np.abs(rounded[finite]))) <= 4
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_small_products_of_ragged_sizes_and_any_strides(dtype, each_compiler, poisoned_pool):
-    sizes = [(1, 1, 1), (8, 16, 4), (13, 35, 7), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0)]
-    sizes += [(9, 1, 77), (1, 1, 64)]
-    assert "ta_blas" not in check_products(sizes, dtype)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_large_products_go_to_blas(dtype, c_compiler, poisoned_pool):
-    depth = 2 * emit.LARGEST_OWN_PRODUCT // (150 * 170)
-    assert "ta_blas" in check_products([(150, 170, depth)], dtype)
 
 
 def test_a_long_float32_sum_is_accurate(c_compiler):
