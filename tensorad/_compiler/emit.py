@@ -21,6 +21,7 @@ from tensorad._compiler.expressions import (
     walk,
 )
 from tensorad._compiler.fusion import loop_shape
+from tensorad._compiler.product_sums import matmul_sum
 from tensorad._compiler.products import is_product, write_product
 from tensorad._compiler.schedule import Step
 from tensorad._core.node import Node
@@ -29,7 +30,7 @@ from tensorad._ops.reduction import ArgExtreme, Reduction
 
 def has_native_form(node: Node) -> bool:
     """Whether there is a C kernel for `node`."""
-    return node.backend is CPU and has_form(node)
+    return node.backend is CPU and (has_form(node) or node.op is matmul_sum)
 
 
 class Kernel(Source):

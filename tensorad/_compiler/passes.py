@@ -11,7 +11,9 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._compiler.collector import collector_paused
+from tensorad._compiler.product_sums import sum_products
 from tensorad._compiler.recorder import Recorder
+from tensorad._compiler.shared_weights import stack_products, turn_weights
 from tensorad._compiler.simplify import is_small_view, simplify
 from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, rewrite
 from tensorad._core.mode import switch
@@ -162,6 +164,10 @@ PASSES: list[Callable[[Tape], Tape]] = [
     expand_composites,
     simplify,
     merge_duplicates,
+    drop_dead,
+    stack_products,
+    turn_weights,
+    sum_products,
     drop_dead,
     add_copies,
 ]

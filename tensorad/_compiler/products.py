@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from tensorad._backend.layout import Layout
-from tensorad._compiler.expressions import Source, layouts_of, suffix, term
+from tensorad._backend.layout import Layout, Shape
+from tensorad._compiler.expressions import Source, c_type, layouts_of, suffix, term
+from tensorad._compiler.product_sums import matmul_sum
 from tensorad._core.node import Node
 from tensorad._ops.matmul import matmul_op
 
@@ -18,7 +19,7 @@ _STACK_AXES = 2  # how many `ta_matmul_stack` takes
 
 def is_product(node: Node) -> bool:
     """Whether `write_product` writes the kernel of `node`."""
-    return node.op is matmul_op
+    return node.op is matmul_op or node.op is matmul_sum
 
 
 def _numbers(*values: int) -> str:
@@ -48,25 +49,41 @@ def _stack_axes(layouts: Sequence[Layout]) -> list[list[int]]:
     return axes
 
 
-def write_product(kernel: Source, node: Node) -> None:
-    """Write a stack of matrix products, from the pointers a0 and a1 to a2."""
-    if not prod(node.shape):
-        return
-    a, b, _ = layouts = layouts_of([*node.inputs, node])
-    (m, n), k = node.shape[-2:], a.shape[-1]
-    a_steps, b_steps = a.strides[-2:], b.strides[-2:]
-    if node.params["transposed"]:
-        b_steps = b_steps[::-1]
+def _factors(node: Node) -> tuple[Shape, Shape, Shape]:
+    """Return m, n and k, and the strides of an a of m by k and of a b of k by n."""
+    a, b = layouts_of(node.inputs[:2])
+    b_steps = b.strides[-2:][:: -1 if node.params["transposed"] else 1]
+    return (*node.shape[-2:], a.shape[-1]), a.strides[-2:], b_steps
+
+
+def _write_sum(kernel: Source, node: Node) -> None:
+    sizes, a_steps, b_steps = _factors(node)
+    terms, has_start = divmod(len(node.inputs), 2)
+    for side, name in enumerate(("left", "right")):
+        pointers = ", ".join(f"a{2 * at + side}" for at in range(terms))
+        kernel.line(f"const {c_type(node.dtype)} *const {name}[] = {{{pointers}}};")
+    start = "0, 0, 0"
+    if has_start:
+        (layout,) = layouts_of(node.inputs[-1:])
+        start = f"a{2 * terms}, {_numbers(*layout.broadcast(node.shape).strides)}"
+    factors = f"left, {_numbers(*a_steps)}, right, {_numbers(*b_steps)}"
+    arguments = f"{terms}, {_numbers(*sizes)}, {factors}, {start}, a{len(node.inputs)}"
+    kernel.line(f"ta_matmul_sum{suffix(node.dtype)}({arguments});")
+
+
+def _write_stack(kernel: Source, node: Node) -> None:
+    (m, n, k), a_steps, b_steps = _factors(node)
     blas_forms = _blas_form(m, k, *a_steps), _blas_form(k, n, *b_steps)
     uses_blas = m * n * k > LARGEST_OWN_PRODUCT and all(blas_forms)
 
-    axes = _stack_axes(layouts)
+    axes = _stack_axes(layouts_of([*node.inputs, node]))
     looped = axes if uses_blas else axes[:-_STACK_AXES]
     pointers = ["a0", "a1", "a2"]
     for axis, (size, *strides) in enumerate(looped):
         kernel.line(f"for (i64 i{axis} = 0; i{axis} < @{size}; i{axis}++) {{")
         pointers = [f"{at} + {term(f'i{axis}', stride)}" for at, stride in zip(pointers, strides)]
-    name, sizes = "ta_matmul", (m, n, k)
+    name = "ta_matmul"
+    sizes: Shape = (m, n, k)
     if stacked := axes[len(looped) :]:
         counts, a_stack, b_stack, _ = zip(*[[1, 0, 0, 0], *stacked][-_STACK_AXES:])
         name, sizes = "ta_matmul_stack", counts + sizes
@@ -76,3 +93,9 @@ def write_product(kernel: Source, node: Node) -> None:
     arguments = f"{_numbers(*sizes)}, {left}, {forms[0]}, {right}, {forms[1]}, {out}"
     kernel.line(f"{'ta_blas' if uses_blas else name}{suffix(node.dtype)}({arguments});")
     kernel.close(len(looped))
+
+
+def write_product(kernel: Source, node: Node) -> None:
+    """Write a product's kernel, in which the inputs and then the result are a0, a1 and so on."""
+    if prod(node.shape):
+        (_write_sum if node.op is matmul_sum else _write_stack)(kernel, node)

@@ -65,6 +65,10 @@ def assert_all_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+def integers(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
+
+
 # Rows, columns and depth. They reach each tile and each method of `kernels/cpu/multiply.h`.
 SMALL_PRODUCTS = [(m, n, 7) for m, n in enumerate([70, 64, 35, 16, 13, 8, 5, 21, 33, 3, 45], 1)]
 SMALL_PRODUCTS += [(1, 1, 1), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0), (0, 3, 2)]

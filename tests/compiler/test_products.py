@@ -5,13 +5,15 @@ import pytest
 
 import tensorad as ta
 from tensorad._compiler import products
-from tests.compiler.support import SHARED_PRODUCTS, SMALL_PRODUCTS, check_products, replayed
+from tests.compiler.support import (
+    SHARED_PRODUCTS,
+    SMALL_PRODUCTS,
+    check_products,
+    integers,
+    replayed,
+)
 
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-
-
-def integers(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
 @each_dtype

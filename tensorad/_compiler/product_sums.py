@@ -1,0 +1,102 @@
+"""Sums of matrix products on the CPU, each as one node.
+
+The gradient of a weight that a loop uses in every turn is a long sum of short products. Apart, each
+is written out and read back. Together they are one product with a long inner axis.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tensorad._backend.cpu import CPU
+from tensorad._backend.protocol import Array, Backend
+from tensorad._compiler.fusion import loop_shape
+from tensorad._compiler.schedule import operand
+from tensorad._compiler.tape import Builder, Tape, rewrite
+from tensorad._core.node import Node, nbytes
+from tensorad._core.op import OPS, Op, Spec
+from tensorad._ops.matmul import matmul_op
+
+MOST_TERMS = 32  # `kernels/cpu/multiply.h` has room for them
+
+# A factor now lives until its sum is taken. Up to this many bytes of them stay in the cache.
+_MOST_WAITING = 256 << 10
+
+
+class _MatmulSum(Op):
+    """`a0 @ b0 + a1 @ b1 + ...`, plus the last operand if their number is odd.
+
+    The factors are matrices, and `transposed` is as for `matmul`. All the a's have the same shape
+    and strides, and so have all the b's.
+    """
+
+    def infer(self, *operands: Any, transposed: bool) -> Spec:
+        return matmul_op.infer(*operands[:2], transposed=transposed)
+
+    def compute(self, backend: Backend, out: Array, *operands: Array, transposed: bool) -> None:
+        matmul_op.compute(backend, out, *operands[:2], transposed=transposed)
+        for a, b in zip(operands[2::2], operands[3::2]):
+            np.add(out, matmul_op.evaluate(backend, a, b, transposed=transposed), out)
+        if len(operands) % 2:
+            np.add(out, operands[-1], out)
+
+
+matmul_sum = _MatmulSum("matmul_sum")
+
+
+def is_plain_product(node: Node) -> bool:
+    """Whether `node` is one product of two matrices, of a kind that C computes."""
+    return (
+        node.op is matmul_op
+        and len(node.shape) == 2
+        and node.backend is CPU
+        and node.dtype in (np.float32, np.float64)
+    )
+
+
+def _form(product: Node) -> tuple[Any, ...]:
+    a, b = product.inputs[:2]
+    return operand(a).layout[:2], operand(b).layout[:2], product.params["transposed"]
+
+
+def _has_room(total: Node, term: Node) -> bool:
+    """Whether the product `term` can be one more term of `total`, which is a product or a sum."""
+    terms = len(total.inputs) // 2 + 1
+    waiting = terms * sum(map(nbytes, term.inputs))
+    is_small = terms <= MOST_TERMS and waiting <= max(_MOST_WAITING, nbytes(term))
+    return is_small and _form(total) == _form(term)
+
+
+def sum_products(tape: Tape) -> Tape:
+    """Let a product add itself to other products, or to a value that no loop would add in passing.
+
+    Only the order of a sum changes. No factor is drawn out, since `inf * (2 - 1)` is not
+    `inf * 2 - inf * 1`.
+    """
+    if not any(map(is_plain_product, tape.nodes)):
+        return tape
+    uses = Counter([*tape.outputs, *[source for node in tape.nodes for source in node.inputs]])
+    looped = {s for node in tape.nodes if loop_shape(node) is not None for s in node.inputs}
+    add = OPS["add"]
+
+    def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
+        for side in (1, 0) if node.op is add else ():
+            term, other = inputs[side], inputs[1 - side]
+            if not is_plain_product(term) or uses[node.inputs[side]] > 1:
+                continue
+            if term.shape != node.shape or other.dtype != term.dtype or other.backend is not CPU:
+                continue
+            is_sum = other.op in (matmul_op, matmul_sum) and other.shape == node.shape
+            if is_sum and uses[node.inputs[1 - side]] == 1 and _has_room(other, term):
+                end = len(other.inputs) // 2 * 2
+                operands = (*other.inputs[:end], *term.inputs, *other.inputs[end:])
+                return builder.derive(matmul_sum, *operands, **term.params)
+            has_rows = operand(other).layout.broadcast(node.shape).strides[1] == 1
+            if is_sum or (has_rows and node not in looped):
+                return builder.derive(matmul_sum, *term.inputs, other, **term.params)
+        return builder.keep(node, inputs)
+
+    return rewrite(tape, rule)

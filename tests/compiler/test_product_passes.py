@@ -1,0 +1,116 @@
+"""The passes that merge products. Small integers make every sum exact, in any order."""
+
+import numpy as np
+import pytest
+
+import tensorad as ta
+from tensorad._compiler.product_sums import MOST_TERMS
+from tests.compiler.support import integers, program, replayed
+
+
+def names(f, *arrays):
+    return [node.op.name for node in ta.record(f, *arrays).optimize()]
+
+
+def check(f, *arrays, backend="native"):
+    for ours, theirs in zip(replayed(f, *arrays, backend=backend), f(*arrays), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+def sums(g, h, start):
+    """Sums of each kind: wide, narrow, of dot products, with a start, and of unlike terms."""
+    steps = range(len(g))
+    return [
+        sum(g[t].T @ h[t] for t in steps),
+        sum(g[t].T @ h[t, :, :2] for t in steps),
+        sum(g[t, :, :2].T @ h[t] for t in steps),
+        sum(g[t] @ g[-t, :3].T for t in steps),
+        sum(h[t, :, :0] @ g[-t, :0] for t in steps),
+        g[0].T @ h[1] + g[1, :3].T @ h[0, :3] + g[2].T @ h[2],
+        g[0].T @ h[2] + start,
+        start[::-1] + g[1].T @ h[2],
+        g[1].T @ h[1] + g[0, :1].T,
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_of_products(dtype, backend, poisoned_pool):
+    shapes = [(MOST_TERMS + 3, 11, 37), (MOST_TERMS + 3, 11, 21), (21,)]
+    check(sums, *[integers(shape, dtype) for shape in shapes], backend=backend)
+
+
+def test_large_sums_are_shared_out(c_compiler, poisoned_pool):
+    def f(g, h):
+        return [
+            sum(g[t].T @ h[t] for t in range(len(g))),
+            sum(g[t, :, :40].T @ h[t, :, :40] for t in range(len(g))),
+        ]
+
+    check(f, integers((37, 23, 150)), integers((37, 23, 45)))
+
+
+def test_a_loops_weight_gradient_needs_no_buffer_for_each_turn(c_compiler):
+    def loss(w, h):
+        for _ in range(2 * MOST_TERMS):
+            h = ta.tanh(h @ w)
+        return h.sum()
+
+    w, h = np.eye(64), np.ones((1, 64))
+    assert names(ta.grad(loss), w, h).count("matmul_sum") <= 3
+    assert sum(program(ta.grad(loss), w, h).arena_bytes.values()) < 6 * w.nbytes
+
+
+def test_a_product_that_is_used_twice_is_computed_once():
+    def f(a, b):
+        shared = a @ b
+        return shared + b @ a, shared
+
+    found = names(f, integers((5, 5)), integers((5, 5)))
+    assert (found.count("matmul"), found.count("matmul_sum")) == (1, 1)
+
+
+def test_a_factor_is_read_before_it_is_overwritten(backend):
+    def f(x, w):
+        x, total, ahead = x.copy(), 0, []
+        for t in range(1, len(x)):
+            product = x[t - 1].T @ x[t]
+            ahead.append(x[t] @ w)
+            x[t] = x[t - 1] - x[t]
+            total = product + total
+        return [total, x, *ahead]
+
+    check(f, integers((6, 3, 4)), integers((4, 4)), backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("part", "count"),
+    [
+        (lambda x, t: x[t], 1),
+        (lambda x, t: x[5 - t], 1),
+        (lambda x, t: x[:, t], 1),
+        (lambda x, t: x[t, :1], 1),
+        (lambda x, t: x[t, :, ::-1], 1),
+        (lambda x, t: x[[0, 1, 2, 5, 4, 3][t]], 2),
+        (lambda x, t: x[t, :4], 6),
+        (lambda x, t: x.reshape(1, -1)[:, t : t + 4], 6),
+    ],
+)
+def test_evenly_spaced_parts_are_multiplied_at_once(part, count):
+    def f(x, w):
+        products = [part(x, t) @ w for t in range(6)]
+        return [y for p in products for y in (p, p[:, 1::2] * 2, p.T.reshape(-1), p[[0, 0]])]
+
+    arrays = integers((6, 6, 4)), integers((4, 5))
+    assert names(f, *arrays).count("matmul") == count
+    check(f, *arrays, backend="replay")
+
+
+def test_parts_of_a_stacked_product_and_a_weight_turned_once(backend, poisoned_pool):
+    def f(x, w, narrow):
+        first = [x[:, t] @ w.T for t in range(9)]
+        second = [first[0][t : t + 1] @ w for t in range(3)]
+        return second + [(p + 1) @ b for p in first for b in (w.T, w[::-1].T, narrow)]
+
+    arrays = integers((3, 9, 19)), integers((19, 19)), integers((19, 2))
+    assert names(f, *arrays).count("copy") == 3
+    check(f, *arrays, backend=backend)
