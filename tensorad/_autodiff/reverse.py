@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._autodiff.saved import SavedValues
+from tensorad._autodiff.saved import SavedValues, can_run_raw
 from tensorad._backend.cpu import CPU
 from tensorad._core.dispatch import overwrite
 from tensorad._core.handle import ARRAY
@@ -19,6 +19,7 @@ from tensorad._core.tensor import Tensor, snapshot, wrap
 from tensorad._ops.creation import constant, zeros
 
 by_serial = attrgetter("serial")
+_ndarray = np.ndarray
 
 
 def zeros_for(node: Node) -> Tensor:
@@ -72,7 +73,7 @@ def sweep(
     raw = (
         not (create_graph or current_mode().readers)
         and all(s._node is None and not s._marks and s._backend is CPU for s in seeds.values())
-        and {node.marks is None and node.backend for node in nodes} <= {CPU}
+        and {(n.marks is None or can_run_raw(n)) and n.backend for n in nodes} <= {CPU}
     )
     pending: dict[Node, Any] = {n: seed._value() if raw else seed for n, seed in seeds.items()}
     found, values = {}, None if raw else SavedValues(create_graph, frozen)
@@ -117,7 +118,9 @@ def _pass(
     for source, part in zip(inputs, parts):
         if source is None or part is None:
             continue
-        if type(part) is Patch:
+        if type(part) is _ndarray and source in pending:
+            _add_raw(pending, source, part)
+        elif type(part) is Patch:
             if source not in pending:
                 pending[source] = _raw_zeros(source) if raw else zeros_for(source)
             _patch(pending, source, part, raw)
@@ -128,6 +131,16 @@ def _pass(
             pending[source] = OPS["add"](pending[source], part)
         else:
             pending[source] = part
+
+
+def _add_raw(pending: dict[Node, Any], node: Node, part: np.ndarray) -> None:
+    """Add to a raw running cotangent: in place, if it is large and not shared."""
+    if part.size < CPU.small:
+        pending[node] = np.asarray(pending[node] + part)
+    elif CPU.is_exclusive(pending[node]):
+        pending[node] += part
+    else:
+        pending[node] = OPS["add"].evaluate(CPU, pending[node], part)
 
 
 def _raw_zeros(node: Node) -> np.ndarray:

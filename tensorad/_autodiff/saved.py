@@ -126,6 +126,14 @@ def needs_tensors(node: Node) -> bool:
     return node.op.aliases or any(type(value) is Slot for value in (node.saved or {}).values())
 
 
+def can_run_raw(node: Node) -> bool:
+    """Whether raw arrays will do for the pullback of a node that has kept marks."""
+    for marks in (node.marks or {}).values():
+        if marks and not all(k.is_level and not (k.running or k.batches) for k in marks):
+            return False
+    return not needs_tensors(node)
+
+
 def _node_at(node: Node, position: int, value: Tensor) -> Node | None:
     """Return the node of the operand or result that `node` has saved at `position`."""
     if position >= 0:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from sys import getrefcount
 from typing import Any
@@ -27,6 +27,11 @@ def _host_capacity() -> int:
         with suppress(ValueError, OSError), open(f"/sys/fs/cgroup/{name}", "rb") as file:
             limits.append(int(file.read()))
     return min(limits)
+
+
+@lru_cache(maxsize=4096)
+def _in_bytes(strides: Shape, width: int) -> Shape:
+    return tuple([stride * width for stride in strides])
 
 
 class NumPyBackend(Backend):
@@ -70,7 +75,7 @@ class NumPyBackend(Backend):
         if 0 in shape:
             return np.empty(shape, array.dtype)
         width = array.itemsize
-        return np.ndarray(shape, array.dtype, array, offset * width, [s * width for s in strides])
+        return np.ndarray(shape, array.dtype, array, offset * width, _in_bytes(strides, width))
 
     def is_exclusive(self, array: Array) -> bool:
         # Views refer to the array that owns the buffer, so its count covers them. `local` shows

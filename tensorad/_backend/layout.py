@@ -117,3 +117,12 @@ def contiguous(shape: Shape) -> Layout:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
     return Layout(shape, tuple(strides))
+
+
+@lru_cache(maxsize=4096)
+def sliced(layout: Layout, axis: int, start: int, stop: int) -> Layout:
+    """Return the part `start:stop` of a layout along `axis`."""
+    shape, strides, offset = layout
+    taken = range(shape[axis])[start:stop]
+    offset += strides[axis] * taken.start if taken else 0
+    return Layout((*shape[:axis], len(taken), *shape[axis + 1 :]), strides, offset)

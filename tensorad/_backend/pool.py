@@ -8,6 +8,7 @@ when the last holder lets go, and a weak reference then brings the block back.
 import os
 import threading
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Block(np.ndarray):
     capacity: int
 
 
+@lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
     """Round up to one of four sizes in each power of two, which wastes at most a fifth."""
     step = max(1 << max(nbytes.bit_length() - 3, 0), ALIGNMENT)

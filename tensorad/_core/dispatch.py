@@ -72,13 +72,15 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
     if tracked and mode.oldest:
         tracked = _forget_old(nodes, mode.oldest, op)
     levels = levels_of(operands) if marked else ()
-    if op.composite is not None and (
-        (tracked and not op.differentiable) or (levels and _expands(op, levels, mode))
-    ):
+    readers, differentiable = mode.readers, op.differentiable
+    if (
+        (tracked and not differentiable) or (levels and _expands(op, levels, mode))
+    ) and op.composite is not None:
         return op.composite(*operands, **params)
     if backend is not CPU and (borrowed or PYTHON_SCALARS.issuperset(map(type, operands))):
         return apply(op, *_conform(op, operands, lift=True), **params)
 
+    is_single = op.outputs == 1
     if levels and levels[0].batches:
         results = list(levels.pop(0).read(op, operands, params, ()))
         backend = results[0]._backend
@@ -90,28 +92,28 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
                 with backend.activate():
                     out = op.evaluate(backend, *arrays, **params)
         except Exception:
-            for reader in mode.readers:
+            for reader in readers:
                 reader.failed(op)
             raise
         if "target" in params:  # a transfer: the result is on another device than the operand
             backend = params["target"]
-        results = [wrap(out, backend)] if op.outputs == 1 else list(map(wrap, out, repeat(backend)))
-        for reader in mode.readers:
+        results = [wrap(out, backend)] if is_single else list(map(wrap, out, repeat(backend)))
+        for reader in readers:
             if op.aliases:
                 for operand, result in zip(operands, results):
                     reader.read(OPS["identity"], (operand,), {}, (result,))
             else:
                 reader.read(op, operands, params, results)
 
-    if (tracked or levels) and op.differentiable:
+    if (tracked or levels) and differentiable:
         first, node = results[0]._array, None
-        if op.outputs == 1 and first.dtype.kind not in "fc":
+        if is_single and first.dtype.kind not in "fc":
             return results[0]
         if tracked:
             node = Node(op, tuple(nodes), params, first.shape, first.dtype, backend)
             if transformed:
                 node.origin = min([source.origin for source in nodes if source is not None])
-            if op.outputs == 1:
+            if is_single:
                 results[0]._node = node
             else:
                 for index, result in enumerate(results):
@@ -120,16 +122,16 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
         if levels and mode.grad:
             _carry(levels, op, operands, params, results)
         if node is not None:
-            is_followed = marked or op.aliases or bool(mode.readers)
+            is_followed = bool(marked or readers or op.aliases)
             if positions := op.saves(node.inputs):
                 _save(node, positions, operands, results, is_followed)
             if is_followed:
-                for follower in (*mode.readers, *levels):
+                for follower in (*readers, *levels):
                     follower.noted(node)
     elif levels:
         for level in levels:
             level.passed_over(op)
-    return results[0] if op.outputs == 1 else results
+    return results[0] if is_single else results
 
 
 def _forget_old(nodes: list[Node | None], oldest: int, op: Op) -> bool:

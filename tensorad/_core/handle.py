@@ -13,6 +13,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Layout
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.mode import current_mode
@@ -99,6 +100,8 @@ class Handle:
     def _unpinned(self) -> Array:
         """Return the cached raw array for keeping: a copy, if it is a small part of its buffer."""
         array = self._array
+        if self._backend is CPU and array.base is None:  # the usual case, spared a call
+            return array
         if array.nbytes * _PIN_RATIO <= self._backend.pinned_bytes(array):
             return self._backend.copy(array)
         return array

@@ -488,7 +488,7 @@ class Tensor(Handle):
     __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
     __mod__, __rmod__, __imod__ = _binary("remainder")
-    __pow__, __rpow__, __ipow__ = _binary("power")
+    _power, __rpow__, __ipow__ = _binary("power")
     __and__, __rand__, __iand__ = _binary("bitwise_and")
     __or__, __ror__, __ior__ = _binary("bitwise_or")
     __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
@@ -504,6 +504,12 @@ class Tensor(Handle):
     __pos__ = _unary("positive")
     __abs__ = _unary("absolute")
     __invert__ = _unary("invert")
+
+    def __pow__(self, other: Any) -> Tensor:
+        is_square = type(other) in (int, float) and other == 2 and self._kind != WEAK
+        if is_square and self.dtype.kind == "f":  # as in NumPy. Its derivatives are much simpler.
+            return HOOKS["apply"](OPS["square"], self)
+        return self._power(other)
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if ndigits is None:

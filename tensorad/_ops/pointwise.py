@@ -30,6 +30,7 @@ Function = Callable[..., Tensor]
 OPERAND_NAMES = ("x", "y", "z")
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUTPUT}
 _ndarray = np.ndarray
+_BLOCK = 16000  # elements; too few for the pool, or for `malloc` to ask the system
 
 
 def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
@@ -140,6 +141,7 @@ class Elementwise(Op):
         self.differentiable = bool(partials)
         self.bilinear = list(partials) == ["y", "x"]
         self._partials = [(partial, self._reads(partial)) for partial in partials]
+        self._all_reads = tuple(dict.fromkeys(at for _, reads in self._partials for at in reads))
 
     @staticmethod
     def _reads(partial: Partial) -> tuple[int, ...]:
@@ -179,7 +181,10 @@ class Elementwise(Op):
         return self._loop(dtypes)[:-1]
 
     def infer(self, *operands: Any, **params: Any) -> Spec:
-        shape = broadcast_shapes(self.name, [shape_of(operand) for operand in operands])
+        first = operands[0]
+        if type(first) is _ndarray and len(operands) == 1:
+            return first.shape, self._loop((first.dtype,))[-1]
+        shape = broadcast_shapes(self.name, [getattr(x, "shape", ()) for x in operands])
         return shape, self._loop(promotion_types(operands))[-1]
 
     def compute(self, backend: Backend, out: Array, *operands: Any, **params: Any) -> None:
@@ -191,23 +196,27 @@ class Elementwise(Op):
             getattr(backend.xp, self.name)(*operands, out=out)
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
-        if backend is CPU and self._ufunc is not None:
+        if backend is CPU and (ufunc := self._ufunc) is not None:
             small = CPU.small
             for operand in operands:
                 if type(operand) is _ndarray and operand.size >= small:
                     break
             else:
                 try:
-                    out = self._ufunc(*operands)
+                    out = ufunc(*operands)
                 except ValueError:
                     self.infer(*operands)  # raises the clearer error, if it is about shapes
                     raise
                 return out if type(out) is _ndarray else np.asarray(out)
-        return super().evaluate(backend, *operands, **params)
+        out = backend.empty(*self.infer(*operands, **params))
+        self.compute(backend, out, *operands, **params)
+        return out
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
         if self._on_complex and (source := tracked[0]) and source.dtype.kind == "c":
             return 0, OUTPUT
+        if not self._all_reads or None not in tracked:
+            return self._all_reads
         positions: tuple[int, ...] = ()
         for source, (_, reads) in zip(tracked, self._partials):
             if source is not None:
@@ -246,18 +255,41 @@ def _times_partial(g: Any, partial: Partial, reads: Sequence[int], saved: Any, n
     """Return a tangent or a cotangent times a partial derivative other than 0 and 1."""
     if not reads:
         return OPS["negative"](g)
+    is_raw = type(g) is _ndarray and current_mode().raw
     if callable(partial):
-        return scale(g, partial(*[_in_loop_dtype(saved[p], node) for p in reads]))
-    if type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
+        values = [_in_loop_dtype(saved[at], node) for at in reads]
+        if is_raw and g.size >= CPU.small and _are_like(g, values):
+            return _by_blocks(g, partial, values)
+        factor = partial(*values)
+    elif type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
         return OPS["multiply"](g, factor)
-    return scale(g, factor)
+    return scale.evaluate(CPU, g, factor) if is_raw else scale(g, factor)
+
+
+def _are_like(g: Array, values: Sequence[Any]) -> bool:
+    """Whether `g` and each of `values` are C-ordered arrays of one shape and dtype."""
+    return all(x.shape == g.shape and x.dtype == g.dtype and x.flags.carray for x in (g, *values))
+
+
+def _by_blocks(g: Array, partial: Callable[..., Any], values: Sequence[Array]) -> Array:
+    """Return `scale(g, partial(*values))` for large raw arrays.
+
+    The temporaries of a block stay in the cache. Whole ones would be faulted in afresh, since
+    NumPy's operators take no buffer from the pool.
+    """
+    out = CPU.empty(g.shape, g.dtype)
+    rows = [array.reshape(-1) for array in (out, g, *values)]
+    for start in range(0, g.size, _BLOCK):
+        target, part, *blocks = [row[start : start + _BLOCK] for row in rows]
+        _scale(np, part, partial(*blocks), target)
+    return out
 
 
 def _in_loop_dtype(value: Any, node: Node) -> Any:
     """Return a saved value as the op saw it, so that a rule has neither less precision nor
     Python's arithmetic, which raises on a division by zero."""
     if type(value) not in PYTHON_SCALARS:
-        return cast(value, node.dtype)
+        return value if value.dtype is node.dtype else cast(value, node.dtype)
     if current_mode().raw:
         return node.dtype.type(value)
     return HOOKS["convert"](node.op.name, value, node.dtype, node.backend)

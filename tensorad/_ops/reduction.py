@@ -69,6 +69,14 @@ class Reduction(Stacked):
 
 
 class _Sum(Reduction, Linear):
+    def compute(self, backend: Backend, out: Array, x: Array, axes: Shape, keepdims: bool) -> None:
+        # Rows are added in the same order either way, but `einsum` starts each much sooner.
+        is_by_rows = backend is CPU and axes and axes[-1] == len(axes) - 1 and x.flags.c_contiguous
+        if is_by_rows and x.dtype.char in "fd" and x.size >= CPU.small and 1 < out.size <= 256:
+            np.einsum("ij->j", x.reshape(-1, out.size), out=out.reshape(-1))
+        else:
+            super().compute(backend, out, x, axes, keepdims)
+
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         return [view(g, layout=spread(inputs[0].shape, node.params["axes"]))]
 

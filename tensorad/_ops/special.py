@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64, DType
-from tensorad._backend.protocol import Array
+from tensorad._backend.protocol import Array, Backend
 from tensorad._ops.cupy_forms import converted
 from tensorad._ops.elementwise import exp, log, log1p, select
 from tensorad._ops.pointwise import Elementwise, Partial, scale
@@ -123,8 +124,40 @@ polygamma: Elementwise = Elementwise(
 
 # The logistic function, and entropy
 
-expit: Elementwise = _special(
-    "expit", "1 / (1 + ta_exp{f}(-{x}))", [lambda x, out: out * expit(-x)]
+
+class _Expit(Elementwise):
+    """On the CPU, floats go through NumPy's vector `exp` and need not wait for SciPy's import."""
+
+    def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
+        (x,) = operands
+        if backend is CPU and type(x) is np.ndarray and x.dtype in _LOGISTIC:
+            return _logistic(x, CPU.empty(x.shape, x.dtype))
+        return super().evaluate(backend, x)
+
+
+# 1, and a logit whose odds swallow it. A ufunc takes an array more quickly than a number.
+_LOGISTIC = {np.dtype(code): (np.array(1, code), np.array(40, code)) for code in "fd"}
+
+
+def _logistic(x: Array, out: Array) -> Array:
+    one, certain = _LOGISTIC[x.dtype]
+    odds = np.exp(np.minimum(x, certain, out=out), out)
+    return np.divide(odds, np.add(odds, one, CPU.empty(x.shape, x.dtype)), out)
+
+
+def _expit(xp: Any, x: Any, out: Array) -> None:
+    if xp is np and type(x) is np.ndarray and x.dtype in _LOGISTIC:
+        _logistic(x, out)
+    else:
+        _evaluate("expit", xp, x, out=out)
+
+
+expit: Elementwise = _Expit(
+    "expit",
+    "1 / (1 + ta_exp{f}(-{x}))",
+    [lambda x, out: out * expit(-x)],
+    _expit,
+    lambda x: (x, x) if x in _LOGISTIC else _scipy_loop("expit", x),
 )
 log_expit = _special(
     "log_expit",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.dtypes import BOOL
+from tensorad._backend.layout import sliced
 from tensorad._core.dispatch import common_backend
 from tensorad._core.protocols import whole_batch
 from tensorad._core.registry import numpy_function
@@ -18,11 +19,10 @@ from tensorad._ops.creation import as_shape, as_tensor, convert, copy_of, ones, 
 from tensorad._ops.elementwise import where
 from tensorad._ops.masks import flatnonzero
 from tensorad._ops.shape import concatenate, moveaxis, one_axis, stack
-from tensorad._ops.views import reshaped
+from tensorad._ops.views import layout_of, reshaped, take_view
 from tensorad._routines.operands import (
     beside,
     counting,
-    cut,
     flat,
     integers,
     resized,
@@ -178,7 +178,9 @@ def _split(name: str, x: Any, sections: Any, axis: int, equal: bool) -> list[Ten
     x = as_tensor(name, x)
     axis = one_axis(name, axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(sections, range | list | tuple) or np.ndim(sections):
+    if type(sections) is not int and (
+        isinstance(sections, range | list | tuple) or np.ndim(sections)
+    ):
         bounds = [0, *as_shape(name, list(sections)), size]
     else:
         count = operator.index(sections) if hasattr(sections, "ndim") else int(sections)
@@ -187,9 +189,10 @@ def _split(name: str, x: Any, sections: Any, axis: int, equal: bool) -> list[Ten
                 f"{name}: cannot cut {size} elements into {count} sections. The number must be "
                 "positive, and only array_split allows unequal sections."
             )
-        lengths = [size // count + (section < size % count) for section in range(count)]
-        bounds = list(accumulate(lengths, initial=0))
-    return [cut(x, axis, start, stop) for start, stop in pairwise(bounds)]
+        least, longer = divmod(size, count)
+        bounds = list(accumulate([least + 1] * longer + [least] * (count - longer), initial=0))
+    whole = layout_of(x)
+    return [take_view(x, sliced(whole, axis, start, stop)) for start, stop in pairwise(bounds)]
 
 
 @numpy_function

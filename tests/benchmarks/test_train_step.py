@@ -195,4 +195,4 @@ def test_growth_is_the_larger_run_over_the_smaller(monkeypatch):
 def test_an_import_is_timed_in_a_process_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "drowsy.py").write_text("import time; time.sleep(0.05)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert import_time.seconds("drowsy") >= 0.05
+    assert import_time.seconds("drowsy", str(tmp_path)) >= 0.05

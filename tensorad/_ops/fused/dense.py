@@ -85,7 +85,7 @@ def _bias_activation_adjoint_numpy(
     else:
         slope = gates.gated_slope_numpy(np.add(kept, bias, slope), activation)
     part = scaled(g, slope)
-    return [part, np.add.reduce(part, 0)]
+    return [part, sum_op.evaluate(CPU, part, axes=(0,), keepdims=False)]
 
 
 # CUDA launches

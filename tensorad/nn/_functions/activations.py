@@ -176,7 +176,9 @@ def tanh(input: Any) -> Tensor:
 def sigmoid(input: Any) -> Tensor:
     """Return `1 / (1 + exp(-input))`."""
     x = _real("sigmoid", input)
-    return _mapped("sigmoid", expit, x if x.dtype.kind == "f" else x * 1.0)
+    if x.dtype.kind != "f":
+        x = x * 1.0
+    return apply(expit, x) if x.itemsize > 2 else _mapped("sigmoid", expit, x)
 
 
 def logsigmoid(input: Any) -> Tensor:

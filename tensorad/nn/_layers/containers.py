@@ -255,7 +255,7 @@ class Sequential(_List):
         return Sequential(dict(items))
 
     def forward(self, input: Any) -> Any:
-        layers: list[Any] = list(self)[::-1]
+        layers: list[Any] = [*iter(self)][::-1]  # `list(self)` would go over them twice
         while layers:
             layer = layers.pop()
             can_fuse = layers and _is_stock(layer) and not layers[-1]._hooks
