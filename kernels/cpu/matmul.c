@@ -4,7 +4,7 @@
  * that it has just written: the stack, the rows of c, or, for a weight's gradient, the sum. Partial
  * sums are added in order. The cuts depend on the sizes alone, and so do the results.
  *
- * Strides count elements, and c is row-major. */
+ * Strides count elements, and c and `start` are row-major. */
 
 enum {
     LEAST_SHARED = 2400000, /* the `cost` of about 12 microseconds */
@@ -109,22 +109,20 @@ APART void share(product *x) {
 /* c = a b, for a of m by k and b of k by n. */
 void ta_matmul(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
                i64 b_col, real *c) {
-    share(&(product){m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, 0, 0, c, n, 1});
+    share(&(product){m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, c, n, 1});
 }
 
 /* c = start + a[0] b[0] + a[1] b[1] + ..., for at most MOST_TERMS products. `start` may be null. */
 void ta_matmul_sum(i64 terms, i64 m, i64 n, i64 k, const real *const *a, i64 a_row, i64 a_col,
-                   const real *const *b, i64 b_row, i64 b_col, const real *start, i64 start_row,
-                   i64 start_col, real *c) {
-    share(&(product){m, n, k, terms, a, 0, a_row, a_col, b, 0, b_row, b_col,
-                     start, start_row, start_col, c, n, 1});
+                   const real *const *b, i64 b_row, i64 b_col, const real *start, real *c) {
+    share(&(product){m, n, k, terms, a, 0, a_row, a_col, b, 0, b_row, b_col, start, c, n, 1});
 }
 
 /* The products of a stack of `outer` by `inner` matrices. */
 void ta_matmul_stack(i64 outer, i64 inner, i64 m, i64 n, i64 k, const real *a, i64 a_outer,
                      i64 a_inner, i64 a_row, i64 a_col, const real *b, i64 b_outer, i64 b_inner,
                      i64 b_row, i64 b_col, real *c) {
-    job all = {{m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, 0, 0, c, n, 1},
+    job all = {{m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, c, n, 1},
                .size = outer * inner, .parts = 1, .inner = inner, a_outer, a_inner, b_outer, b_inner};
     const double work = cost(&all.whole) * all.size;
     if (work < LEAST_SHARED) return some_of_stack(&all, 0);

@@ -9,7 +9,8 @@
 enum { DEPTH = 256, BLOCK = (128 << 10) / sizeof(real), MOST_TERMS = 64, NARROW = 4 };
 
 /* c = start + a[0] b[0] + a[1] b[1] + ..., for each a of m by k and b of k by n. Strides count
- * elements, and so do a_at and b_at, which move every term. `start` may be c, or null for zero. */
+ * elements, and so do a_at and b_at, which move every term. `start` has the strides of c, and may
+ * be c, or null for zero. */
 typedef struct {
     i64 m, n, k, terms;
     const real *const *a;
@@ -17,19 +18,18 @@ typedef struct {
     const real *const *b;
     i64 b_at, b_row, b_col;
     const real *start;
-    i64 start_row, start_col;
     real *c;
     i64 c_row, c_col;
 } product;
 
 INLINED void keep_rows(product *x, i64 first, i64 count) {
     x->m = count, x->a_at += first * x->a_row, x->c += first * x->c_row;
-    if (x->start) x->start += first * x->start_row;
+    if (x->start) x->start += first * x->c_row;
 }
 
 INLINED void keep_columns(product *x, i64 first, i64 count) {
     x->n = count, x->b_at += first * x->b_col, x->c += first * x->c_col;
-    if (x->start) x->start += first * x->start_col;
+    if (x->start) x->start += first * x->c_col;
 }
 
 INLINED void keep_depth(product *x, i64 first, i64 count) {
@@ -43,19 +43,18 @@ INLINED void keep_terms(product *x, i64 first, i64 count) {
 /* Return c' = start' + b' a'. */
 INLINED product transposed(const product *x) {
     return (product){x->n, x->m, x->k, x->terms, x->b, x->b_at, x->b_col, x->b_row,
-                     x->a, x->a_at, x->a_col, x->a_row, x->start, x->start_col, x->start_row,
-                     x->c, x->c_col, x->c_row};
+                     x->a, x->a_at, x->a_col, x->a_row, x->start, x->c, x->c_col, x->c_row};
 }
 
 /* Write `rows` by `columns` sums, which are `lead` apart, from row i and column j on. */
 APART void store(const product *x, i64 i, i64 j, i64 rows, i64 columns, const real *sums,
                  i64 lead) {
-    const i64 c_col = x->c_col, start_col = x->start_col;
+    const i64 c_col = x->c_col;
     for (rows += i; i < rows; i++, sums += lead) {
         real *c = x->c + i * x->c_row + j * c_col;
-        const real *start = x->start ? x->start + i * x->start_row + j * start_col : 0;
+        const real *start = x->start ? x->start + i * x->c_row + j * c_col : 0;
         for (i64 at = 0; at < columns; at++)
-            c[at * c_col] = start ? sums[at] + start[at * start_col] : sums[at];
+            c[at * c_col] = start ? sums[at] + start[at * c_col] : sums[at];
     }
 }
 
@@ -63,7 +62,7 @@ APART void store(const product *x, i64 i, i64 j, i64 rows, i64 columns, const re
  * j * spread further on, if it begins a panel. A tile that overhangs repeats the last row. */
 INLINED void sweep(const int rows, const int vectors, const product *x, i64 spread, i64 top,
                    i64 bottom, i64 left, i64 right) {
-    const i64 whole = x->c_col == 1 && (!x->start || x->start_col == 1) ? right : 0;
+    const i64 whole = x->c_col == 1 ? right : 0;
     i64 a_rows[HEIGHT], b_vectors[4];
     EACH(v, vectors) b_vectors[v] = v / 2 * WIDTH * spread + v % 2 * LANES;
     for (i64 i = top; i < bottom; i += rows) {
@@ -82,10 +81,10 @@ INLINED void sweep(const int rows, const int vectors, const product *x, i64 spre
                 continue;
             }
             if (x->start) {
-                const real *start = x->start + i * x->start_row + j;
+                const real *start = x->start + i * x->c_row + j;
                 EACH(row, rows) {
                     EACH(v, vectors) sums[row * vectors + v] += ((const vector *)start)[v];
-                    start += row + 1 < height ? x->start_row : 0;
+                    start += row + 1 < height ? x->c_row : 0;
                 }
             }
             const i64 c_row = x->c_row;
@@ -265,7 +264,7 @@ APART void multiply_by(method how, const product *x) {
             product piece = *x;
             keep_terms(&piece, t, least(how.terms, x->terms - t));
             keep_depth(&piece, first, x->k * (at + 1) / pieces - first);
-            if (t || at) piece.start = x->c, piece.start_row = x->c_row, piece.start_col = x->c_col;
+            if (t || at) piece.start = x->c;
             how.run(&piece);
         }
 }
@@ -273,7 +272,6 @@ APART void multiply_by(method how, const product *x) {
 /* c = a b, or c += a b if `adds`, for a of m by k and b of k by n. The rows of c are contiguous. */
 void ta_multiply(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
                  i64 b_col, real *c, i64 c_row, int adds) {
-    product x = {m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col,
-                 adds ? c : 0, c_row, 1, c, c_row, 1};
+    product x = {m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, adds ? c : 0, c, c_row, 1};
     multiply_by(choose(&x), &x);
 }

@@ -29,11 +29,8 @@ class Handwritten(NamedTuple):
     flags: tuple[str, ...] = ("-ffp-contract=fast",)
 
 
-# For code that is already unrolled and in vectors. gcc fuses multiply-adds only with the last flag.
-_QUICK_TO_BUILD = ("-O1", "-ffp-contract=fast", "-fexpensive-optimizations")
-
 UNITS = [
-    Handwritten(("tile.h", "multiply.h", "matmul.c"), _QUICK_TO_BUILD),
+    Handwritten(("tile.h", "multiply.h", "matmul.c")),
 ]
 
 _REALS = {"f": "float", "": "double"}

@@ -16,6 +16,7 @@ from tensorad._compiler.recorder import Recorder
 from tensorad._compiler.shared_weights import stack_products, turn_weights
 from tensorad._compiler.simplify import is_small_view, simplify
 from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, rewrite
+from tensorad._compiler.thin_products import expand_thin_products
 from tensorad._core.mode import switch
 from tensorad._core.node import PICK, Node
 from tensorad._core.op import Op, Spec
@@ -168,6 +169,7 @@ PASSES: list[Callable[[Tape], Tape]] = [
     stack_products,
     turn_weights,
     sum_products,
+    expand_thin_products,
     drop_dead,
     add_copies,
 ]

@@ -13,7 +13,6 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array, Backend
-from tensorad._compiler.fusion import loop_shape
 from tensorad._compiler.schedule import operand
 from tensorad._compiler.tape import Builder, Tape, rewrite
 from tensorad._core.node import Node, nbytes
@@ -27,7 +26,7 @@ _MOST_WAITING = 256 << 10
 
 
 class _MatmulSum(Op):
-    """`a0 @ b0 + a1 @ b1 + ...`, plus the last operand if their number is odd.
+    """`a0 @ b0 + a1 @ b1 + ...`, plus an earlier sum if the number of operands is odd.
 
     The factors are matrices, and `transposed` is as for `matmul`. All the a's have the same shape
     and strides, and so have all the b's.
@@ -70,33 +69,36 @@ def _has_room(total: Node, term: Node) -> bool:
     return is_small and _form(total) == _form(term)
 
 
+def _is_short(node: Node) -> bool:
+    """Whether `node` is a product that spends much of its time on its call or on its result."""
+    most = max(_MOST_WAITING // 2, 8 * nbytes(node))
+    return is_plain_product(node) and sum(map(nbytes, node.inputs)) < most
+
+
 def sum_products(tape: Tape) -> Tape:
-    """Let a product add itself to other products, or to a value that no loop would add in passing.
+    """Let a short product add itself to other products.
 
     Only the order of a sum changes. No factor is drawn out, since `inf * (2 - 1)` is not
     `inf * 2 - inf * 1`.
     """
-    if not any(map(is_plain_product, tape.nodes)):
+    add, short = OPS["add"], set(filter(_is_short, tape.nodes))
+    if not any(node.op is add and not short.isdisjoint(node.inputs) for node in tape.nodes):
         return tape
     uses = Counter([*tape.outputs, *[source for node in tape.nodes for source in node.inputs]])
-    looped = {s for node in tape.nodes if loop_shape(node) is not None for s in node.inputs}
-    add = OPS["add"]
 
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         for side in (1, 0) if node.op is add else ():
-            term, other = inputs[side], inputs[1 - side]
-            if not is_plain_product(term) or uses[node.inputs[side]] > 1:
+            term, total = inputs[side], inputs[1 - side]
+            if node.inputs[side] not in short or uses[node.inputs[side]] > 1:
                 continue
-            if term.shape != node.shape or other.dtype != term.dtype or other.backend is not CPU:
+            is_alike = (total.shape, total.dtype, total.backend) == (term.shape, term.dtype, CPU)
+            if not is_alike or total.op not in (matmul_op, matmul_sum):
                 continue
-            is_sum = other.op in (matmul_op, matmul_sum) and other.shape == node.shape
-            if is_sum and uses[node.inputs[1 - side]] == 1 and _has_room(other, term):
-                end = len(other.inputs) // 2 * 2
-                operands = (*other.inputs[:end], *term.inputs, *other.inputs[end:])
-                return builder.derive(matmul_sum, *operands, **term.params)
-            has_rows = operand(other).layout.broadcast(node.shape).strides[1] == 1
-            if is_sum or (has_rows and node not in looped):
-                return builder.derive(matmul_sum, *term.inputs, other, **term.params)
+            if uses[node.inputs[1 - side]] > 1 or not _has_room(total, term):
+                return builder.derive(matmul_sum, *term.inputs, total, **term.params)
+            end = len(total.inputs) // 2 * 2
+            operands = (*total.inputs[:end], *term.inputs, *total.inputs[end:])
+            return builder.derive(matmul_sum, *operands, **term.params)
         return builder.keep(node, inputs)
 
     return rewrite(tape, rule)

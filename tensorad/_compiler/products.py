@@ -62,10 +62,7 @@ def _write_sum(kernel: Source, node: Node) -> None:
     for side, name in enumerate(("left", "right")):
         pointers = ", ".join(f"a{2 * at + side}" for at in range(terms))
         kernel.line(f"const {c_type(node.dtype)} *const {name}[] = {{{pointers}}};")
-    start = "0, 0, 0"
-    if has_start:
-        (layout,) = layouts_of(node.inputs[-1:])
-        start = f"a{2 * terms}, {_numbers(*layout.broadcast(node.shape).strides)}"
+    start = f"a{2 * terms}" if has_start else "0"
     factors = f"left, {_numbers(*a_steps)}, right, {_numbers(*b_steps)}"
     arguments = f"{terms}, {_numbers(*sizes)}, {factors}, {start}, a{len(node.inputs)}"
     kernel.line(f"ta_matmul_sum{suffix(node.dtype)}({arguments});")

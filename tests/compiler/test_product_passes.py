@@ -17,8 +17,8 @@ def check(f, *arrays, backend="native"):
         np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
 
 
-def sums(g, h, start):
-    """Sums of each kind: wide, narrow, of dot products, with a start, and of unlike terms."""
+def sums(g, h):
+    """Sums of each kind: wide, narrow, of dot products, empty, and of unlike terms."""
     steps = range(len(g))
     return [
         sum(g[t].T @ h[t] for t in steps),
@@ -27,15 +27,13 @@ def sums(g, h, start):
         sum(g[t] @ g[-t, :3].T for t in steps),
         sum(h[t, :, :0] @ g[-t, :0] for t in steps),
         g[0].T @ h[1] + g[1, :3].T @ h[0, :3] + g[2].T @ h[2],
-        g[0].T @ h[2] + start,
-        start[::-1] + g[1].T @ h[2],
-        g[1].T @ h[1] + g[0, :1].T,
+        g[0].T @ h[2] + g[1, :, :1].T @ h[2],
     ]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_sums_of_products(dtype, backend, poisoned_pool):
-    shapes = [(MOST_TERMS + 3, 11, 37), (MOST_TERMS + 3, 11, 21), (21,)]
+    shapes = [(MOST_TERMS + 3, 11, 37), (MOST_TERMS + 3, 11, 21)]
     check(sums, *[integers(shape, dtype) for shape in shapes], backend=backend)
 
 
@@ -80,6 +78,18 @@ def test_a_factor_is_read_before_it_is_overwritten(backend):
         return [total, x, *ahead]
 
     check(f, integers((6, 3, 4)), integers((4, 4)), backend=backend)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_a_thin_product_joins_the_next_loop(depth, backend):
+    def f(x, w):
+        return [(x @ w.T + 1) * 2, x[::-2, ::-1] @ w.T.copy(), x.T.copy().T @ w[1:].T]
+
+    x, w = integers((7, depth)), integers((11, depth))
+    x[0, 0], x[1, -1], w[2, 0] = np.inf, 0, -np.inf
+    assert "matmul" not in names(f, x, w)
+    with np.errstate(invalid="ignore"):
+        check(f, x, w, backend=backend)
 
 
 @pytest.mark.parametrize(
