@@ -80,6 +80,7 @@ def test_a_factor_is_read_before_it_is_overwritten(backend):
     check(f, integers((6, 3, 4)), integers((4, 4)), backend=backend)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_a_thin_product_joins_the_next_loop(depth, backend):
     def f(x, w):
@@ -88,8 +89,7 @@ def test_a_thin_product_joins_the_next_loop(depth, backend):
     x, w = integers((7, depth)), integers((11, depth))
     x[0, 0], x[1, -1], w[2, 0] = np.inf, 0, -np.inf
     assert "matmul" not in names(f, x, w)
-    with np.errstate(invalid="ignore"):
-        check(f, x, w, backend=backend)
+    check(f, x, w, backend=backend)
 
 
 @pytest.mark.parametrize(
