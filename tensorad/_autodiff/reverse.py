@@ -118,8 +118,13 @@ def _pass(
     for source, part in zip(inputs, parts):
         if source is None or part is None:
             continue
-        if type(part) is _ndarray and source in pending:
-            _add_raw(pending, source, part)
+        if type(part) is _ndarray:
+            if source not in pending:
+                pending[source] = part
+            elif 1 < part.size < CPU.small:
+                pending[source] = pending[source] + part
+            else:
+                _add_raw(pending, source, part)
         elif type(part) is Patch:
             if source not in pending:
                 pending[source] = _raw_zeros(source) if raw else zeros_for(source)
@@ -134,10 +139,8 @@ def _pass(
 
 
 def _add_raw(pending: dict[Node, Any], node: Node, part: np.ndarray) -> None:
-    """Add to a raw running cotangent: in place, if it is large and not shared."""
-    if part.size < CPU.small:
-        pending[node] = np.asarray(pending[node] + part)
-    elif CPU.is_exclusive(pending[node]):
+    """Add to a raw running cotangent: in place, unless that is shared."""
+    if CPU.is_exclusive(pending[node]):
         pending[node] += part
     else:
         pending[node] = OPS["add"].evaluate(CPU, pending[node], part)

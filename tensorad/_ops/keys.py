@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from tensorad._ops.masks import nonzero
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import layout_of
 
+_ONE_AXIS = frozenset([int, slice])
 _NOT_INTEGERS = (Tensor, np.ndarray, bool, np.bool_)  # though they may define __index__
 
 
@@ -85,14 +87,17 @@ def select(x: Tensor, key: Any, writing: bool = False) -> Selection:
 
     x._value()
     items = key if isinstance(key, tuple) else (key,)
-    entries = [_entry(x, item) for item in items]
-    spare = len(shape) - sum(map(_axes_used, entries))
-    ellipses = sum([entry is Ellipsis for entry in entries])
+    entries: Sequence[Any] = items
+    arrays, ellipses, spare = [], 0, len(shape) - len(items)
+    if not _ONE_AXIS.issuperset(map(type, items)):
+        entries = [_entry(x, item) for item in items]
+        arrays = [entry for entry in entries if isinstance(entry, Tensor)]
+        ellipses = sum([entry is Ellipsis for entry in entries])
+        spare = len(shape) - sum(map(_axes_used, entries))
     if spare < 0:
         raise IndexError(f"index: {len(shape) - spare} indices are too many for shape {shape}.")
     if ellipses > 1:
         raise IndexError("index: a key may hold only one ellipsis (...).")
-    arrays = [entry for entry in entries if isinstance(entry, Tensor)]
     would_be_view = False
     if arrays and not writing and all(_is_integer(array) for array in arrays):
         gives_scalar = not spare and all(type(e) is int or isinstance(e, Tensor) for e in entries)
@@ -108,7 +113,7 @@ def select(x: Tensor, key: Any, writing: bool = False) -> Selection:
     for place, (item, entry) in enumerate(zip(items, entries)):
         if type(entry) is slice:
             try:
-                taken = range(*entry.indices(shape[axis]))
+                taken = range(shape[axis])[entry]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"index: {entry} is not valid: {error}.") from None
             sizes.append(len(taken))
@@ -139,7 +144,7 @@ def select(x: Tensor, key: Any, writing: bool = False) -> Selection:
             axis += used
     layout = Layout((*sizes, *shape[axis:]), (*steps, *strides[axis:]), offset)
     if not indexed:
-        return Selection(layout, is_scalar=not layout.shape and not ellipses)
+        return Selection(layout, (), 0, not layout.shape and not ellipses)
 
     indices = tuple(indexed.values())
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
 from tensorad._core.node import Node
@@ -20,6 +21,16 @@ from tensorad._ops.pointwise import broadcast_shapes, cast, fit
 from tensorad._ops.views import permuted, reshaped
 
 __all__ = ["matmul"]
+
+
+def raw_product(a: Array, b: Array) -> Array:
+    """Return the product of two NumPy matrices of one dtype."""
+    if len(a) * b.shape[1] < CPU.small:
+        # `dot` is quicker, but skips a zero scalar factor even where that gives NaN.
+        return a.dot(b) if a.size > 1 < b.size else a @ b
+    out = CPU.empty((len(a), b.shape[1]), a.dtype)
+    matmul_op.compute(CPU, out, a, b, False)
+    return out
 
 
 class _Matmul(Bilinear):
@@ -41,11 +52,8 @@ class _Matmul(Bilinear):
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         a, b = operands
-        if a.ndim == b.ndim == 2:
-            b = b.T if params["transposed"] else b
-            if len(a) * b.shape[1] < backend.small:
-                # `dot` is quicker, but skips a zero scalar factor even where that gives NaN.
-                return a.dot(b) if a.size > 1 < b.size else a @ b
+        if backend is CPU and a.ndim == b.ndim == 2:
+            return raw_product(a, b.T if params["transposed"] else b)
         return super().evaluate(backend, *operands, **params)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:

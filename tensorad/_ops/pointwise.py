@@ -228,11 +228,11 @@ class Elementwise(Op):
             return [self._on_complex(g, saved[0], saved[OUTPUT])]
         parts: list[Any] = []
         for source, (partial, reads) in zip(inputs, self._partials):
-            if source is None or partial == 0:
+            if source is None or not partial:
                 parts.append(None)
                 continue
-            part = g if partial == 1 else _times_partial(g, partial, reads, saved, node)
-            if part.shape != source.shape or part.dtype != source.dtype:
+            part = _times_partial(g, partial, reads, saved, node) if reads or partial != 1 else g
+            if part.shape != source.shape or part.dtype is not source.dtype:
                 part = fit(part, source)
             parts.append(part)
         return parts
@@ -251,19 +251,29 @@ class Elementwise(Op):
         return self(*aligned(operands, batched), **params)
 
 
-def _times_partial(g: Any, partial: Partial, reads: Sequence[int], saved: Any, node: Node) -> Any:
+def _times_partial(g: Any, partial: Any, reads: Sequence[int], saved: Any, node: Node) -> Any:
     """Return a tangent or a cotangent times a partial derivative other than 0 and 1."""
     if not reads:
         return OPS["negative"](g)
     is_raw = type(g) is _ndarray and current_mode().raw
-    if callable(partial):
-        values = [_in_loop_dtype(saved[at], node) for at in reads]
+    if isinstance(partial, str):
+        factor = saved[reads[0]]
+        if type(factor) in PYTHON_SCALARS and factor and isfinite(factor):
+            return g * factor if is_raw and 1 < g.size < CPU.small else OPS["multiply"](g, factor)
+    else:
+        values = []
+        for at in reads:
+            value = saved[at]
+            is_ready = type(value) is _ndarray and value.dtype is node.dtype
+            values.append(value if is_ready else _in_loop_dtype(value, node))
         if is_raw and g.size >= CPU.small and _are_like(g, values):
             return _by_blocks(g, partial, values)
         factor = partial(*values)
-    elif type(factor := saved[reads[0]]) in PYTHON_SCALARS and factor and isfinite(factor):
-        return OPS["multiply"](g, factor)
-    return scale.evaluate(CPU, g, factor) if is_raw else scale(g, factor)
+    if is_raw and 1 < g.size < CPU.small:
+        part = g * factor
+        mend_zero_products(np, g, factor, part)
+        return part
+    return scale(g, factor)
 
 
 def _are_like(g: Array, values: Sequence[Any]) -> bool:
@@ -289,7 +299,7 @@ def _in_loop_dtype(value: Any, node: Node) -> Any:
     """Return a saved value as the op saw it, so that a rule has neither less precision nor
     Python's arithmetic, which raises on a division by zero."""
     if type(value) not in PYTHON_SCALARS:
-        return value if value.dtype is node.dtype else cast(value, node.dtype)
+        return cast(value, node.dtype)
     if current_mode().raw:
         return node.dtype.type(value)
     return HOOKS["convert"](node.op.name, value, node.dtype, node.backend)

@@ -131,7 +131,7 @@ class _Expit(Elementwise):
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         (x,) = operands
         if backend is CPU and type(x) is np.ndarray and x.dtype in _LOGISTIC:
-            return _logistic(x, CPU.empty(x.shape, x.dtype))
+            return _logistic(x, None if 1 < x.size < CPU.small else CPU.empty(x.shape, x.dtype))
         return super().evaluate(backend, x)
 
 
@@ -139,10 +139,12 @@ class _Expit(Elementwise):
 _LOGISTIC = {np.dtype(code): (np.array(1, code), np.array(40, code)) for code in "fd"}
 
 
-def _logistic(x: Array, out: Array) -> Array:
+def _logistic(x: Array, out: Array | None) -> Array:
     one, certain = _LOGISTIC[x.dtype]
-    odds = np.exp(np.minimum(x, certain, out=out), out)
-    return np.divide(odds, np.add(odds, one, CPU.empty(x.shape, x.dtype)), out)
+    odds = np.minimum(x, certain, out=out)
+    np.exp(odds, odds)
+    odds /= odds + one if out is None else np.add(odds, one, CPU.empty(x.shape, x.dtype))
+    return odds
 
 
 def _expit(xp: Any, x: Any, out: Array) -> None:

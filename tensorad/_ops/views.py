@@ -34,11 +34,13 @@ class _View(Linear):
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         layout: Layout = node.params["layout"]
+        shape = inputs[0].shape
+        if 0 not in layout.strides and g.size < prod(shape):
+            return [Patch(add_view, (g,), node.params)]
         if layout.repeats:
             axes = tuple(axis for axis, stride in enumerate(layout.strides) if stride == 0)
             g = summed(g, axes, keepdims=True)
             layout = layout._replace(shape=g.shape)
-        shape = inputs[0].shape
         order = layout.storage_order(prod(shape))
         if order is None:
             return [Patch(add_view, (g,), {"layout": layout})]
@@ -166,9 +168,10 @@ def is_tracked(x: Tensor) -> bool:
 
 def attach(how: View) -> Tensor:
     """Return a view handle."""
-    result = read(how.root, how.layout, how.tracked)
+    root = how.root
+    result = read(root, how.layout, how.tracked)
     result._view, result._kind = how, ARRAY
-    how.root._watch(result)
+    root._watch(result)
     return result
 
 

@@ -17,7 +17,7 @@ from tensorad._ops.families import total
 from tensorad._ops.fused import gates
 from tensorad._ops.fused.base import Fused, empty_like, scaled
 from tensorad._ops.fused.grids import BATCH, by_columns, by_elements, launch, pack_width, require
-from tensorad._ops.matmul import matmul_op
+from tensorad._ops.matmul import matmul_op, raw_product
 from tensorad._ops.pointwise import scale, spread_over, summed
 from tensorad._ops.reduction import sum_op
 
@@ -85,7 +85,25 @@ def _bias_activation_adjoint_numpy(
     else:
         slope = gates.gated_slope_numpy(np.add(kept, bias, slope), activation)
     part = scaled(g, slope)
-    return [part, sum_op.evaluate(CPU, part, axes=(0,), keepdims=False)]
+    return [part, _column_sums(part)]
+
+
+def _column_sums(x: Array) -> Array:
+    if x.size < CPU.small:
+        return np.add.reduce(x, 0)
+    return sum_op.evaluate(CPU, x, axes=(0,), keepdims=False)
+
+
+def _dense_adjoint_numpy(
+    g: Array, inputs: Sequence[Any], saved: Any, activation: str | None
+) -> list[Any]:
+    """Return the cotangents of those of `x`, the weight and the bias that have a node."""
+    if activation:
+        g, d_bias = _bias_activation_adjoint_numpy(g, saved[OUTPUT], activation=activation)
+    else:
+        d_bias = inputs[2] and _column_sums(g)
+    d_x = inputs[0] and raw_product(g, saved[1])
+    return [d_x, inputs[1] and raw_product(g.T, saved[0]), d_bias]
 
 
 # CUDA launches
@@ -212,13 +230,15 @@ class _Dense(Op):
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         x, weight, bias = operands
-        out = matmul_op.evaluate(CPU, x, weight, transposed=True)
+        out = raw_product(x, weight.T)
         return _bias_activation_numpy(out, bias, params["activation"], out)
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
         return (*matmul_op.saves(tracked), *self._kept)
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        if type(g) is np.ndarray:
+            return _dense_adjoint_numpy(g, inputs, saved, node.params["activation"])
         if node.params["activation"]:
             g, d_bias = bias_activation_adjoint(g, saved[OUTPUT], **node.params)
         else:
