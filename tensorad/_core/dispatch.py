@@ -80,7 +80,6 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
     if backend is not CPU and (borrowed or PYTHON_SCALARS.issuperset(map(type, operands))):
         return apply(op, *_conform(op, operands, lift=True), **params)
 
-    is_single = op.outputs == 1
     if levels and levels[0].batches:
         results = list(levels.pop(0).read(op, operands, params, ()))
         backend = results[0]._backend
@@ -97,7 +96,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
             raise
         if "target" in params:  # a transfer: the result is on another device than the operand
             backend = params["target"]
-        results = [wrap(out, backend)] if is_single else list(map(wrap, out, repeat(backend)))
+        results = [wrap(out, backend)] if op.outputs == 1 else list(map(wrap, out, repeat(backend)))
         for reader in readers:
             if op.aliases:
                 for operand, result in zip(operands, results):
@@ -107,13 +106,13 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
 
     if (tracked or levels) and differentiable:
         first, node = results[0]._array, None
-        if is_single and first.dtype.kind not in "fc":
+        if op.outputs == 1 and first.dtype.kind not in "fc":
             return results[0]
         if tracked:
             node = Node(op, tuple(nodes), params, first.shape, first.dtype, backend)
             if transformed:
                 node.origin = min([source.origin for source in nodes if source is not None])
-            if is_single:
+            if op.outputs == 1:
                 results[0]._node = node
             else:
                 for index, result in enumerate(results):
@@ -131,7 +130,7 @@ def apply(op: Op, *operands: Any, **params: Any) -> Any:
     elif levels:
         for level in levels:
             level.passed_over(op)
-    return results[0] if is_single else results
+    return results[0] if op.outputs == 1 else results
 
 
 def _forget_old(nodes: list[Node | None], oldest: int, op: Op) -> bool:
