@@ -7,6 +7,7 @@ from math import prod
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Layout, Shape
+from tensorad._compiler.calls import call_of
 from tensorad._compiler.expressions import (
     Indexed,
     Source,
@@ -17,6 +18,7 @@ from tensorad._compiler.expressions import (
     layouts_of,
     looped_layouts,
     names_of,
+    suffix,
     term,
     walk,
 )
@@ -30,7 +32,7 @@ from tensorad._ops.reduction import ArgExtreme, Reduction
 
 def has_native_form(node: Node) -> bool:
     """Whether there is a C kernel for `node`."""
-    return node.backend is CPU and (has_form(node) or node.op is matmul_sum)
+    return node.backend is CPU and (has_form(node) or node.op is matmul_sum or bool(call_of(node)))
 
 
 class Kernel(Source):
@@ -142,6 +144,9 @@ def emit(step: Step) -> str:
     kernel, last = Kernel(step), step.nodes[-1]
     if is_product(last):
         write_product(kernel, last)
+    elif call := call_of(last):
+        for text in call.statements(len(step.reads + step.writes), suffix(step.reads[0].dtype)):
+            kernel.line(text)
     elif isinstance(last.op, ArgExtreme):
         _arg_extreme(kernel, last)
     elif loop_shape(last) is None:

@@ -31,6 +31,9 @@ class Handwritten(NamedTuple):
 
 UNITS = [
     Handwritten(("tile.h", "multiply.h", "matmul.c")),
+    Handwritten(("tile.h", "lines.h", "attention.c")),
+    Handwritten(("tile.h", "lines.h", "convolution.c")),
+    Handwritten(("tile.h", "lines.h", "max_pool.c")),
 ]
 
 _REALS = {"f": "float", "": "double"}

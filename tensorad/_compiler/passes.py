@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorad._backend.cpu import CPU
+from tensorad._compiler.calls import call_of
 from tensorad._compiler.collector import collector_paused
 from tensorad._compiler.product_sums import sum_products
 from tensorad._compiler.recorder import Recorder
@@ -64,7 +65,7 @@ def has_own_kernel(node: Node) -> bool:
 def expand_composites(tape: Tape) -> Tape:
     """Replace each op by its composite form, which fuses with its neighbours.
 
-    On CUDA, the ops that have a hand-written kernel stay.
+    The ops that have a hand-written kernel for their device stay.
     """
     return _expanded(tape, lambda node: node.backend is CPU)
 
@@ -73,7 +74,7 @@ def _expanded(tape: Tape, is_for_cpu: Callable[[Node], bool]) -> Tape:
     def is_expanded(node: Node) -> bool:
         if node.op.composite is None or isinstance(node.op, Reduction):
             return False
-        return is_for_cpu(node) or not has_own_kernel(node)
+        return call_of(node) is None if is_for_cpu(node) else not has_own_kernel(node)
 
     if not any(map(is_expanded, tape.nodes)):
         return tape

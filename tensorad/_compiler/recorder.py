@@ -54,6 +54,8 @@ class Recorder(Reader):
     Once `refusal` is set the function runs on undisturbed, and its tape is of no use.
     """
 
+    compiles = True
+
     def __init__(self, known: Iterable[Tensor]) -> None:
         self.builder = Builder()
         self.found: dict[int, Found] = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorad._backend.layout import Layout, contiguous
+from tensorad._compiler.calls import call_of
 from tensorad._compiler.collector import collector_paused
 from tensorad._compiler.fusion import base_of, fuse, loop_shape, writes_one
 from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape
@@ -113,10 +114,21 @@ def _connect(tape: Tape, steps: list[Step]) -> None:
         last = step.nodes[-1]
         if last.op.outputs == 1:
             step.writes = [node for node in step.nodes if node in stored or node is last]
+            step.writes += _scratch(step)
             continue
         for index, (shape, dtype) in enumerate(last.op.infer(*last.inputs, **last.params)):
             unused = Node(PICK, (last,), {"index": index}, shape, dtype, last.backend)
             step.writes.append(picks.get((last, index), unused))
+        step.writes += _scratch(step)
+
+
+def _scratch(step: Step) -> list[Node]:
+    """Return the buffer that a hand-written function works in, as a result that nothing reads."""
+    last = step.nodes[-1]
+    if not (step.is_native and (call := call_of(last)) and call.scratch):
+        return []
+    params = {"index": last.op.outputs}
+    return [Node(PICK, (last,), params, (call.scratch,), last.inputs[0].dtype, last.backend)]
 
 
 def last_reads(steps: list[Step]) -> dict[Node, int]:

@@ -23,6 +23,9 @@ class Reader:
 
     is_level = False
 
+    compiles = False
+    """Whether it builds a tape for the compiler."""
+
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
     ) -> None:

@@ -47,7 +47,8 @@ def test_the_taps_of_a_large_kernel_share_their_code(function, shape, c_compiler
     assert_allclose(compiled(x).numpy(), gradient(x).numpy(), atol=1e-10)
 
 
-def test_images_that_need_no_gradient_are_not_folded():
+def test_images_that_need_no_gradient_get_none():
     layer = nn.Conv2d(1, 2, 3)
     tape = ta.record(lambda x: layer(x).sum().backward(), np.ones((2, 1, 4, 4)))
-    assert [node.op.name for node in tape if node.op.name.endswith("fold")] == ["unfold"]
+    names = [node.op.name for node in tape if node.op.name.startswith("convolution")]
+    assert names == ["convolution", "convolution_to_weight"]

@@ -1,8 +1,8 @@
 """Scaled dot-product attention on stacks of matrices.
 
 `attend` runs it as two products around the masked softmax, whose weights are kept for the
-backward pass. For short sequences on CUDA it runs the fused op instead, in which the weights never
-reach memory and the adjoint computes them again.
+backward pass. For a plan on the CPU, and for short sequences on CUDA, it runs the fused op instead,
+in which the weights never reach memory and the adjoint computes them again.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from tensorad._core.op import OUTPUT
 from tensorad._core.tensor import Tensor
 from tensorad._ops.families import total
 from tensorad._ops.fused import grids
-from tensorad._ops.fused.base import Fused
+from tensorad._ops.fused.base import Fused, is_for_cpu_plan
 from tensorad._ops.fused.grids import launch, pack_width, pieces, power_of_two, require
 from tensorad._ops.fused.softmax import mask_arguments, masked_softmax, softmax_adjoint
 from tensorad._ops.matmul import matmul_op
-from tensorad._ops.pointwise import fit, scale, spread_over, summed
+from tensorad._ops.pointwise import fit, spread_over
 from tensorad._ops.views import expanded
 
 LONGEST = 256  # queries or keys. Beyond this, cuBLAS is expected to repay the scores' traffic.
@@ -44,8 +44,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **params: Any) ->
 def _cotangents(g: Any, out: Any, q: Any, k: Any, v: Any, *mask: Any, **params: Any) -> list[Any]:
     """Return the cotangents of the queries, the keys, the values and the scores."""
     weights = attention_weights(q, k, *mask, **params)
-    means = summed(scale(g, out), (out.ndim - 1,), keepdims=True)  # of the weights' cotangents
-    d_scores = scale(matmul_op(g, v, transposed=True) - means, weights)
+    d_scores = softmax_adjoint(matmul_op(g, v, transposed=True), weights, axes=(out.ndim - 1,))
     d_q = matmul_op(d_scores, k, transposed=False) * params["factor"]
     d_k = matmul_op(d_scores.mT, q, transposed=False) * params["factor"]
     return [d_q, d_k, matmul_op(weights.mT, g, transposed=False), d_scores]
@@ -156,7 +155,7 @@ attention_adjoint = Fused(
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, factor: float, causal: bool) -> Tensor:
     """Return the attention of `q`, to whose leading axes those of the other operands broadcast."""
-    if q._backend is CPU or not _is_short(q, v):
+    if not (is_for_cpu_plan(q) if q._backend is CPU else _is_short(q, v)):
         return _attention(q, k, v, *mask, factor=factor, causal=causal)
     k, v = [expanded(x, q.shape[:-2] + x.shape[-2:]) for x in (k, v)]
     return attention(q, k, v, *mask, factor=factor, causal=causal)

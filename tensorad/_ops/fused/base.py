@@ -9,9 +9,9 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array, Backend
-from tensorad._core.mode import switch
+from tensorad._core.mode import current_mode, switch
 from tensorad._core.op import Op
-from tensorad._core.tensor import wrap
+from tensorad._core.tensor import Tensor, wrap
 from tensorad._ops.pointwise import mend_zero_products
 
 _UNRECORDED = switch(raw=False, grad=False, readers=())
@@ -47,7 +47,7 @@ class Fused(Op):
     ) -> None:
         super().__init__(name)
         self.shares = shares
-        self.composite = self._definition = composite
+        self.composite = composite
         self.infer, self._numpy, self._cuda, self.outputs = infer, numpy, cuda, outputs
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
@@ -56,9 +56,7 @@ class Fused(Op):
                 return super().evaluate(backend, *operands, **params)
             if self._numpy is not None:
                 return self._numpy(*operands, **params)
-        with _UNRECORDED, np.errstate(all="ignore"):
-            result = self._definition(*[wrap(array, backend) for array in operands], **params)
-        return result._value() if self.outputs == 1 else [r._value() for r in result]
+        return by_composite(self, backend, *operands, **params)
 
     def compute(self, backend: Backend, out: Any, *operands: Array, **params: Any) -> None:
         if backend is not CPU and operands[0].dtype.itemsize > 2:
@@ -67,6 +65,24 @@ class Fused(Op):
         result = self.evaluate(backend, *operands, **params)
         for target, value in zip(out, result) if self.outputs > 1 else [(out, result)]:
             backend.xp.copyto(target, value)
+
+
+def by_composite(op: Op, backend: Backend, *operands: Array, **params: Any) -> Array:
+    """Return what the op's composite makes of arrays, unseen by any reader."""
+    assert op.composite is not None
+    with _UNRECORDED, np.errstate(all="ignore"):
+        result = op.composite(*[wrap(array, backend) for array in operands], **params)
+    return result._value() if op.outputs == 1 else [r._value() for r in result]
+
+
+def is_for_cpu_plan(x: Tensor) -> bool:
+    """Whether work on `x` is being recorded for a plan that may call hand-written C.
+
+    Some ops pay only there: eager mode does better to keep what their adjoints would find again.
+    """
+    if x._backend is not CPU or x.dtype.itemsize == 2:
+        return False
+    return any(reader.compiles for reader in current_mode().readers)
 
 
 def empty_like(x: Array) -> Array:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
 from typing import Any
 
-from tensorad._backend.cpu import CPU
-from tensorad._backend.layout import Shape, contiguous
+from tensorad._backend.layout import Shape
 from tensorad._core.tensor import Tensor
-from tensorad._ops.fused.columns import columns_shape, fold, unfold
-from tensorad._ops.fused.windows import Axis, sizes_of, windows_of
-from tensorad._ops.matmul import matmul_op
-from tensorad._ops.views import permuted, reshaped, view
+from tensorad._ops.fused.convolution import convolve, convolve_transposed
+from tensorad._ops.fused.windows import Axis, sizes_of
+from tensorad._ops.views import reshaped
 from tensorad.nn._arguments import checked_size, floating_operands
 from tensorad.nn._functions.images import (
     Sizes,
@@ -26,8 +22,6 @@ from tensorad.nn._functions.padding import pad
 from tensorad.nn._functions.resizing import interpolate
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "interpolate", "pad"]
-
-_FEWEST_WINDOWS = 64  # of an image that is worth a product of its own
 
 
 def conv1d(
@@ -171,56 +165,6 @@ def _operands(name: str, rank: int, operands: Any, groups: int, is_transposed: b
     return [x, weight, bias]
 
 
-class _Product:
-    """How a convolution's product is laid out, between the columns and the channels at each window.
-
-    There is one for each image where images are large: the result is then in order as it is. For
-    small images, a gradient of the weight for each would outweigh them, so they are `merged`. So
-    are groups on a GPU, since cuBLAS takes a stack of matrices along one axis only.
-    """
-
-    def __init__(self, images: int, weight: Tensor, groups: int, axes: Sequence[Axis]) -> None:
-        self._images, self._groups, self._windows = images, groups, prod(windows_of(axes))
-        self._height, self._width = weight.shape[0] // groups, prod(weight.shape[1:])
-        self.weight = reshaped(weight, self._stack(self._height, self._width))
-        is_small = self._windows < max(2 * min(self._height, self._width), _FEWEST_WINDOWS)
-        self.merged = images > 1 and (is_small or (groups > 1 and weight._backend is not CPU))
-        self._is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in axes)
-        lead = images, weight.shape[1] * groups
-        self._how: dict[str, Any] = {"lead": lead, "axes": both_axes(axes), "merged": self.merged}
-
-    def _stack(self, rows: int, columns: int) -> Shape:
-        return (rows, columns) if self._groups == 1 else (self._groups, rows, columns)
-
-    def _matrices(self, x: Tensor, rows: int) -> Tensor:
-        if self.merged:
-            return reshaped(x, self._stack(rows, self._images * self._windows))
-        return reshaped(x, (self._images, *self._stack(rows, self._windows)))
-
-    def forward(self, x: Tensor, shape: Shape) -> Tensor:
-        """Return the convolution of (images, channels, height, width), which has that shape."""
-        if self.merged or not self._is_pointwise:
-            x = unfold(x, **self._how)
-        result = matmul_op(self.weight, self._matrices(x, self._width), transposed=False)
-        if not self.merged:
-            return reshaped(result, shape)
-        stored = contiguous((shape[1], shape[0], *shape[2:]))
-        return view(result, layout=stored.permuted(_swapped(shape)))
-
-    def adjoint(self, x: Tensor, shape: Shape) -> Tensor:
-        """Return the transposed convolution of such an array, which has that shape."""
-        if self.merged:
-            x = permuted(x, _swapped(x.shape))
-        columns = matmul_op(self.weight.mT, self._matrices(x, self._height), transposed=False)
-        if self.merged or not self._is_pointwise:
-            columns = fold(reshaped(columns, columns_shape(**self._how)), **self._how)
-        return reshaped(columns, shape)
-
-
-def _swapped(shape: Shape) -> Shape:
-    return (1, 0, *range(2, len(shape)))
-
-
 def _with_bias(result: Tensor, bias: Tensor | None, rank: int) -> Tensor:
     return result if bias is None else result + reshaped(bias, bias.shape + (1,) * rank)
 
@@ -240,8 +184,8 @@ def _convolution(
     if min(windows) < 1:
         raise too_small(name, x, padded, reach)
     axes = list(map(Axis, sizes, windows, kernel, stride, [pair[0] for pair in sides], dilation))
-    images, shape = as_images(x, rank), (*x.shape[: -rank - 1], len(weight), *windows)
-    result = _Product(len(images), weight, groups, axes).forward(images, shape)
+    shape = (*x.shape[: -rank - 1], len(weight), *windows)
+    result = convolve(as_images(x, rank), weight, both_axes(axes), groups, shape)
     return _with_bias(result, bias, rank)
 
 
@@ -273,6 +217,5 @@ def _transposed(
             f"{x.shape}. Use less padding."
         )
     shape = (*x.shape[: -rank - 1], weight.shape[1] * groups, *sizes_of(axes))
-    images = as_images(x, rank)
-    result = _Product(len(images), weight, groups, axes).adjoint(images, shape)
+    result = convolve_transposed(as_images(x, rank), weight, both_axes(axes), groups, shape)
     return _with_bias(result, bias, rank)

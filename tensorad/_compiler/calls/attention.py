@@ -1,0 +1,47 @@
+"""The calls of kernels/cpu/attention.c."""
+
+from __future__ import annotations
+
+from math import prod
+
+from tensorad._backend.layout import Layout
+from tensorad._compiler.calls.call import SMALLEST_SHARED, Call, bits
+
+_MOST_KEYS, _MOST_FEATURES, _MOST_AXES = 2048, 256, 5
+_FEWEST_QUERIES = 4  # fewer would leave most lanes idle
+
+
+def _sizes(
+    operands: tuple[Layout, ...], g: Layout | None, factor: float, causal: bool
+) -> list[int] | None:
+    q, k, v, *mask = operands
+    *stack, queries, width = q.shape
+    keys, value_width = v.shape[-2:]
+    if len(q.shape) > _MOST_AXES or keys > _MOST_KEYS or max(width, value_width) > _MOST_FEATURES:
+        return None
+    if queries < _FEWEST_QUERIES:
+        return None
+    cycles = prod(stack) * queries * keys * (width + value_width + 32) // 16
+    missing = _MOST_AXES - len(q.shape)
+    sizes = [*[1] * missing, *stack, queries, keys, width, value_width, causal]
+    sizes += cycles >= SMALLEST_SHARED, bits(factor)
+    scores = mask[0].broadcast((*stack, queries, keys)) if mask else q
+    for layout in (q, k, v, scores, g or q):  # `q` stands in for what is absent
+        sizes += *[0] * missing, *layout.strides
+    return sizes
+
+
+def forward(*operands: Layout, itemsize: int, factor: float, causal: bool) -> Call | None:
+    """Return the call for `attention`."""
+    if (sizes := _sizes(operands, None, factor, causal)) is None:
+        return None
+    return Call("ta_attention", [sizes], absent=3 if len(operands) == 3 else None)
+
+
+def adjoint(
+    g: Layout, out: Layout, *operands: Layout, itemsize: int, factor: float, causal: bool
+) -> Call | None:
+    """Return the call for `attention_adjoint`."""
+    if (sizes := _sizes(operands, g, factor, causal)) is None:
+        return None
+    return Call("ta_attention_adjoint", [sizes], absent=5 if len(operands) == 3 else None)

@@ -1,0 +1,69 @@
+"""The fused ops that a plan hands to hand-written C."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tensorad as ta
+import tensorad.nn.functional as F
+from tests.compiler.calls import CASES, Case, check_calls, compare, compiled, draw
+
+pytestmark = pytest.mark.usefixtures("c_compiler")
+
+
+def kernels_run(function, inputs):
+    """Return the code and the ops of each kind of step of a replay."""
+    with ta.profile() as profile:
+        function([list(map(ta.tensor, arrays)) for arrays in inputs])
+    return [row.name.split(" ->")[0].split(": ") for row in profile.rows if row.kind == "kernel"]
+
+
+def spoiled(inputs, position, value, seed):
+    """Return the inputs with `value` at one place in one array of each case."""
+    generator, result = np.random.default_rng(seed), []
+    for arrays in inputs:
+        result.append([array.copy() for array in arrays])
+        chosen = result[-1][position % len(arrays)]
+        chosen.flat[generator.integers(chosen.size)] = value
+    return result
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("family", CASES)
+def test_results_and_gradients_are_those_of_eager_mode(family, dtype):
+    function, inputs = check_calls(family, dtype)
+    kernels = kernels_run(function, inputs)
+    assert sum(ops == family for _, ops in kernels) >= len(inputs)
+    assert not [ops for code, ops in kernels if code == "numpy" or "matmul" in ops]
+    for seed, value in enumerate([np.nan, np.inf, -np.inf] * (dtype is np.float64)):
+        for position in range(max(map(len, inputs))):
+            compare(CASES[family], function, spoiled(inputs, position, value, seed))
+
+
+def test_what_has_no_call_runs_its_composite():
+    cases = [
+        Case(F.conv2d, [(0, 2, 4, 4), (3, 2, 2, 2)]),
+        Case(F.conv2d, [(3, 2, 3, 3), (3, 2, 2, 2)]),
+        Case(lambda x: F.adaptive_max_pool2d(x, 2), [(1, 2, 5, 3)]),
+        Case(F.scaled_dot_product_attention, [(2, 1, 3), (2, 4, 3), (2, 4, 2)]),
+    ]
+    function, inputs = compiled(cases), [draw(case, np.float64) for case in cases]
+    compare(cases, function, inputs)
+    ran = {ops for _, ops in kernels_run(function, inputs)}
+    assert ran.isdisjoint(["convolution", "max_pool", "attention"])
+
+
+@pytest.mark.parametrize("backend", ["native", "replay"])
+def test_second_derivatives_of_a_convolution(backend):
+    def loss(x, w):
+        return ta.sin(F.conv2d(x, w, None, 2, 1)).sum()
+
+    def penalty(x, w):
+        return sum((part**2).sum() for part in ta.grad(loss, (0, 1))(x, w))
+
+    gradient = ta.grad(penalty, (0, 1))
+    function = ta.compile(gradient, backend=backend)
+    x, w, _ = draw(Case(F.conv2d, [(2, 2, 6, 5), (3, 2, 3, 3)]), np.float64)
+    function(x, w)
+    for got, want in zip(function(x, w), gradient(x, w)):
+        assert_allclose(got.numpy(), want.numpy(), atol=1e-10)
