@@ -22,7 +22,7 @@ CASES += [("a @ b", n, n, n) for n in (256, 512, 1024, 2048)]
 
 
 def compiled_with(limit, form, a, b):
-    products.LARGEST_OWN_PRODUCT = limit
+    products.LARGEST_OWN_PRODUCT = products.SHORTEST_BLAS_SIDE = limit
     product = ta.compile(FORMS[form], backend="native")
     product(a, b)
     np.testing.assert_allclose(product(a, b).numpy(), FORMS[form](a.numpy(), b.numpy()), rtol=1e-4)

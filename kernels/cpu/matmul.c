@@ -80,7 +80,7 @@ APART void share_sum(job *all) {
     ta_parallel(some_of_sum, all, all->parts);
     for (const real *from = partials; from < partials + (all->parts - 1) * size; from += size) {
         i64 at = 0;
-        for (; at + LANES <= size; at += LANES) *(vector *)(c + at) += *(const vector *)(from + at);
+        for (; at + LANES <= size; at += LANES) VECTOR(c + at) += VECTOR(from + at);
         for (; at < size; at++) c[at] += from[at];
     }
 }
@@ -94,8 +94,8 @@ APART void share(product *x) {
     job all = {*x, how};
     if (depth >= 2 * m && depth >= 2 * n && depth >= 2 * LONG_PART && m * n <= PARTIAL_ROOM / 2) {
         all.size = x->terms > 1 ? x->terms : x->k;
-        const i64 most = least(least(all.size, depth / (2 * LONG_PART)), 1 + PARTIAL_ROOM / (m * n));
-        all.parts = parts_for(work, most);
+        const i64 most = least(depth / (2 * LONG_PART), 1 + PARTIAL_ROOM / (m * n));
+        all.parts = parts_for(work, least(most, all.size));
         share_sum(&all);
     } else if (m >= n || m >= 2 * LONG_PART || n <= WIDTH) {
         all.size = m, all.parts = least(parts_for(work, m / LONG_PART), m);
@@ -123,13 +123,15 @@ void ta_matmul_stack(i64 outer, i64 inner, i64 m, i64 n, i64 k, const real *a, i
                      i64 a_inner, i64 a_row, i64 a_col, const real *b, i64 b_outer, i64 b_inner,
                      i64 b_row, i64 b_col, real *c) {
     job all = {{m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, 0, c, n, 1},
-               .size = outer * inner, .parts = 1, .inner = inner, a_outer, a_inner, b_outer, b_inner};
+               .size = outer * inner, .parts = 1,
+               .inner = inner, a_outer, a_inner, b_outer, b_inner};
     const double work = cost(&all.whole) * all.size;
     if (work < LEAST_SHARED) return some_of_stack(&all, 0);
     if (all.size < 8 && work >= 4 * LEAST_SHARED * all.size) /* too few to deal out evenly */
         for (i64 at = 0; at < all.size; at++)
             ta_matmul(m, n, k, a + at / inner * a_outer + at % inner * a_inner, a_row, a_col,
-                      b + at / inner * b_outer + at % inner * b_inner, b_row, b_col, c + at * m * n);
+                      b + at / inner * b_outer + at % inner * b_inner, b_row, b_col,
+                      c + at * m * n);
     else
         ta_parallel(some_of_stack, &all, all.parts = least(parts_for(work, all.size), all.size));
 }

@@ -53,81 +53,96 @@ APART void store(const product *x, i64 i, i64 j, i64 rows, i64 columns, const re
     for (rows += i; i < rows; i++, sums += lead) {
         real *c = x->c + i * x->c_row + j * c_col;
         const real *start = x->start ? x->start + i * x->c_row + j * c_col : 0;
-        for (i64 at = 0; at < columns; at++)
+        i64 at = 0;
+        for (; c_col == 1 && at + 4 <= columns; at += 4) {
+            quad sum = *(const quad *)(sums + at);
+            if (start) sum += *(const quad *)(start + at);
+            *(quad *)(c + at) = sum;
+        }
+        for (; at < columns; at++)
             c[at * c_col] = start ? sums[at] + start[at * c_col] : sums[at];
     }
 }
 
-/* Cover rows `top` to `bottom` and columns `left` to `right` with tiles. Column j of b lies
- * j * spread further on, if it begins a panel. A tile that overhangs repeats the last row. */
-INLINED void sweep(const int rows, const int vectors, const product *x, i64 spread, i64 top,
-                   i64 bottom, i64 left, i64 right) {
-    const i64 whole = x->c_col == 1 ? right : 0;
-    i64 a_rows[HEIGHT], b_vectors[4];
-    EACH(v, vectors) b_vectors[v] = v / 2 * WIDTH * spread + v % 2 * LANES;
+/* Cover rows `top` to `bottom` and columns `left` to `right` with tiles. If b is packed, the panel
+ * for column j lies j * spread further on; if not, `spread` is 0. A tile that overhangs the rows
+ * repeats its first. One that `may_overhang` the columns moves its last vector back over the one
+ * before, so that both give the same values there. */
+INLINED void sweep(const int rows, const int vectors, const int may_overhang, const product *x,
+                   i64 spread, i64 top, i64 bottom, i64 left, i64 right) {
+    const int is_direct = x->c_col == 1 && right >= LANES;
+    const i64 step = spread ? spread : 1, c_row = x->c_row;
     for (i64 i = top; i < bottom; i += rows) {
         const i64 height = least(rows, bottom - i), a_at = x->a_at + i * x->a_row;
+        i64 a_rows[HEIGHT], b_vectors[4], columns[4];
         EACH(row, rows) a_rows[row] = (row && row < height ? row : 0) * x->a_row;
         for (i64 j = left; j < right; j += vectors * LANES) {
-            vector sums[2 * HEIGHT], edge[2 * HEIGHT];
+            vector sums[2 * HEIGHT];
+            EACH(v, vectors) {
+                const int moves = may_overhang && v == vectors - 1;
+                const i64 back = moves ? least(0, right - j - vectors * LANES) : 0;
+                columns[v] = v * LANES + back;
+                b_vectors[v] = v / 2 * WIDTH * step + v % 2 * LANES + (spread ? 0 : back);
+            }
             EACH(at, rows * vectors) sums[at] = (vector){0};
             for (i64 t = 0; t < x->terms; t++)
                 tile(rows, vectors, sums, x->k, x->a[t] + a_at, a_rows, x->a_col,
-                     x->b[t] + x->b_at + j * spread, b_vectors, x->b_row);
-            if (j + vectors * LANES > whole) {
-                EACH(at, rows * vectors) edge[at] = sums[at];
-                store(x, i, j, height, least(vectors * LANES, right - j), (real *)edge,
-                      vectors * LANES);
+                     x->b[t] + x->b_at + j * step, b_vectors, x->b_row);
+            if (!is_direct) {
+                real edge[2 * HEIGHT * LANES];
+                EACH(row, rows) EACH(v, vectors)
+                    VECTOR(edge + row * vectors * LANES + columns[v]) = sums[row * vectors + v];
+                store(x, i, j, height, least(vectors * LANES, right - j), edge, vectors * LANES);
                 continue;
             }
             if (x->start) {
-                const real *start = x->start + i * x->c_row + j;
+                const real *start = x->start + i * c_row + j;
                 EACH(row, rows) {
-                    EACH(v, vectors) sums[row * vectors + v] += ((const vector *)start)[v];
-                    start += row + 1 < height ? x->c_row : 0;
+                    EACH(v, vectors) sums[row * vectors + v] += VECTOR(start + columns[v]);
+                    start += row + 1 < height ? c_row : 0;
                 }
             }
-            const i64 c_row = x->c_row;
             real *c = x->c + i * c_row + j;
             EACH(row, rows) if (row < height)
-                EACH(v, vectors) ((vector *)(c + row * c_row))[v] = sums[row * vectors + v];
+                EACH(v, vectors) VECTOR(c + row * c_row + columns[v]) = sums[row * vectors + v];
         }
     }
 }
 
-#define SWEEP(name, rows, vectors)                                                           \
+#define SWEEP(name, ...)                                                                      \
     APART void name(const product *x, i64 spread, i64 top, i64 bottom, i64 left, i64 right) { \
-        sweep(rows, vectors, x, spread, top, bottom, left, right);                           \
+        sweep(__VA_ARGS__, x, spread, top, bottom, left, right);                              \
     }
-SWEEP(sweep_tall, 6, 2) SWEEP(sweep_short, 4, 2) SWEEP(sweep_flat, 2, 4) SWEEP(sweep_narrow, 6, 1)
+SWEEP(sweep_tall, 6, 2, 0)
+SWEEP(sweep_short, 4, 2, 1)
+SWEEP(sweep_odd, 3, 3, 1)
+SWEEP(sweep_flat, 2, 4, 0)
+SWEEP(sweep_narrow, 6, 1, 0)
 
-/* Cover c with the tiles that waste least. Every vector of b that holds a column must be whole. */
+/* Cover c with the tiles that waste least. A b of less than a vector's width must be packed. */
 APART void cover(const product *x, i64 spread) {
-    const i64 m = x->m, n = x->n, paired = (n + LANES - 1) / WIDTH * WIDTH;
-    const i64 flat = m <= 2 ? paired / (2 * WIDTH) * (2 * WIDTH) : 0, right = least(paired, n);
+    const i64 m = x->m, n = x->n, vectors = (n + LANES - 1) / LANES;
+    if (vectors <= 1) return sweep_narrow(x, spread, 0, m, 0, n);
+    const i64 even = vectors % 2 ? (vectors - 3) * LANES : n - n % WIDTH;
+    const i64 flat = m <= 2 ? even - even % (2 * WIDTH) : 0;
     /* Two tiles of 4 rows keep more products in flight than one of 6 and one of 2. */
     const i64 over = m % 6, tall = over == 5 ? m : m - over - 6 * (over && over <= 2 && m > 6);
-    if (flat) sweep_flat(x, spread, 0, m, 0, least(flat, n));
-    if (flat < right && tall) sweep_tall(x, spread, 0, tall, flat, right);
-    if (flat < right && tall < m) sweep_short(x, spread, tall, m, flat, right);
-    if (paired < n) sweep_narrow(x, spread, 0, m, paired, n);
+    if (flat) sweep_flat(x, spread, 0, m, 0, flat);
+    if (flat < even && tall) sweep_tall(x, spread, 0, tall, flat, even);
+    if (flat < even && tall < m) sweep_short(x, spread, tall, m, flat, even);
+    if (even < n) (vectors % 2 ? sweep_odd : sweep_short)(x, spread, 0, m, even, n);
 }
 
-/* Fill `panel` with `depth` rows of `width` elements of b, and zeros up to WIDTH. */
+/* Fill half of a panel with `depth` rows of `width` elements of b, and zeros up to LANES. */
 APART void pack(real *panel, i64 depth, i64 width, const real *b, i64 b_row, i64 b_col) {
-    i64 j = 0;
-    if (width < WIDTH)
-        for (i64 p = 0; p < 2 * depth; p++) ((vector *)panel)[p] = (vector){0};
-    if (b_col == 1 && width == WIDTH) {
-        for (i64 p = 0; p < depth; p++)
-            EACH(v, 2) ((vector *)panel)[2 * p + v] = ((const vector *)(b + p * b_row))[v];
-        return;
-    }
-    if (b_col == 1)
-        for (; j + 4 <= width; j += 4)
-            for (i64 p = 0; p < depth; p++)
-                *(quad *)(panel + p * WIDTH + j) = *(const quad *)(b + p * b_row + j);
-    else if (b_row == 1 && depth >= 4)
+    const int is_whole = b_col == 1 && width == LANES;
+    for (i64 p = 0; (is_whole || width < LANES) && p < depth; p++)
+        if (is_whole)
+            VECTOR(panel + p * WIDTH) = VECTOR(b + p * b_row);
+        else
+            VECTOR(panel + p * WIDTH) = (vector){0};
+    i64 j = is_whole ? width : 0;
+    if (b_row == 1 && depth >= 4)
         for (; j + 4 <= width; j += 4)
             for (i64 next = 0; next < depth; next += 4) {
                 const i64 p = least(next, depth - 4); /* the last block may overlap */
@@ -142,14 +157,20 @@ APART void pack(real *panel, i64 depth, i64 width, const real *b, i64 b_row, i64
 
 /* Do a product whose b fits in a block, by way of a packed copy. */
 APART void cover_packed(const product *x) {
-    const i64 spread = x->terms * x->k;
-    vector room[(x->n + WIDTH - 1) / WIDTH * 2 * spread + 1] __attribute__((aligned(64)));
+    const i64 n = x->n, k = x->k, b_row = x->b_row, spread = x->terms * k, width = least(n, LANES);
+    vector room[(n + WIDTH - 1) / WIDTH * 2 * spread + 2] __attribute__((aligned(64)));
     const real *b[MOST_TERMS];
     for (i64 t = 0; t < x->terms; t++) {
-        real *panels = (real *)(room + 2 * t * x->k);
-        for (i64 j = 0; j < x->n; j += WIDTH)
-            pack(panels + j * spread, x->k, least(WIDTH, x->n - j),
-                 x->b[t] + x->b_at + j * x->b_col, x->b_row, x->b_col);
+        real *panels = (real *)(room + 2 * t * k);
+        const real *from = x->b[t] + x->b_at;
+        i64 j = 0;
+        for (; x->b_col == 1 && j + WIDTH <= n; j += WIDTH)
+            for (i64 p = 0; p < k; p++)
+                EACH(v, 2) ((vector *)(panels + j * spread))[2 * p + v] =
+                    ((const vector *)(from + p * b_row + j))[v];
+        for (; j < n; j += LANES)
+            pack(panels + (j - j % WIDTH) * spread + j % WIDTH, k, width,
+                 from + least(j, n - width) * x->b_col, b_row, x->b_col);
         b[t] = panels;
     }
     product packed = *x;
@@ -163,15 +184,14 @@ APART void by_tiles(const product *x) {
     const i64 depth = x->terms * x->k, gap = (x->b_row < 0 ? -x->b_row : x->b_row) * sizeof(real);
     const i64 few_rows = gap > 1024 ? HEIGHT : 4 * HEIGHT;
     const int packs = x->b_col != 1 || (x->m > few_rows && depth * gap > 16 << 10);
-    if (!packs && x->n % LANES == 0 && depth * x->n <= BLOCK) return cover(x, 1);
+    if (!packs && x->n >= LANES && depth * x->n <= BLOCK) return cover(x, 0);
     i64 most = BLOCK / DEPTH;
     while (most < x->n && 2 * most * (depth + !depth) <= BLOCK) most *= 2;
     for (i64 j = 0, width; j < x->n; j += width) {
         product block = *x;
-        width = least(most, x->n - j);
-        if (!packs && width > WIDTH && width % LANES) width -= width % WIDTH;
+        width = x->n - j < most + WIDTH ? x->n - j : most; /* so that no sliver is left */
         keep_columns(&block, j, width);
-        packs || width % LANES ? cover_packed(&block) : cover(&block, 1);
+        packs || width < LANES ? cover_packed(&block) : cover(&block, 0);
     }
 }
 
@@ -198,11 +218,10 @@ APART void by_dots(const product *x) {
             EACH(row, 4) a[row] = x->a[0] + x->a_at + least(i + row, m - 1) * x->a_row;
             EACH(col, 2) b[col] = x->b[0] + x->b_at + least(j + col, n - 1) * x->b_col;
             for (i64 p = 0; p <= last; p += LANES)
-                EACH(row, 4) EACH(col, 2)
-                    sums[col][row] += *(const vector *)(a[row] + p) * *(const vector *)(b[col] + p);
+                EACH(row, 4) EACH(col, 2) sums[col][row] += loaded(a[row] + p) * loaded(b[col] + p);
             if (k % LANES)
                 EACH(row, 4) EACH(col, 2) sums[col][row] += (vector)(is_new & (mask)(
-                    *(const vector *)(a[row] + last) * *(const vector *)(b[col] + last)));
+                    VECTOR(a[row] + last) * VECTOR(b[col] + last)));
             quad totals[2];
             EACH(col, 2) {
                 quad block[4];
@@ -250,6 +269,8 @@ APART method choose(product *x) {
         *x = transposed(x);
         return (method){by_dots, 1, 64 * DEPTH};
     }
+    if (x->m <= 2 && x->b_col == 1 && x->k * x->n > 2 * BLOCK && x->n >= 16 * WIDTH)
+        return (method){by_tiles, 1, 8}; /* b is read once, so best along its rows */
     const int are_deep = x->terms > 1 && x->terms * x->k > DEPTH;
     return (method){by_tiles, are_deep ? (x->k < DEPTH ? DEPTH / x->k : 1) : MOST_TERMS, DEPTH};
 }

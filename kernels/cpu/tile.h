@@ -17,17 +17,31 @@ typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(r
 
 enum { LANES = VECTOR_BYTES / sizeof(real), WIDTH = 2 * LANES, HEIGHT = 6 };
 
+#define VECTOR(address) (*(vector *)(address))
 #define INLINED static inline __attribute__((always_inline, unused))
 #define APART static __attribute__((noinline, unused))
 
 /* A loop of a few turns, known once inlined, whose variables are to stay in registers. */
+#if defined(__clang__) /* which, given a number, would unroll before it knows the count */
+#define EACH(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#endif
 
 #if defined(__clang__) || __GNUC__ >= 12
 #define PICK(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
 #else
 #define PICK(x, y, ...) __builtin_shuffle(x, y, (__typeof__(x < y)){__VA_ARGS__})
 #endif
+
+/* Load a vector that several products use. Left alone, gcc may load it again for each. */
+INLINED vector loaded(const real *from) {
+    vector x = VECTOR(from);
+#if defined(__AVX__) && !defined(__clang__)
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 INLINED i64 least(i64 x, i64 y) { return x < y ? x : y; }
 
@@ -39,11 +53,13 @@ INLINED void turn(quad x[4]) {
     x[2] = PICK(high01, high23, 0, 1, 4, 5), x[3] = PICK(high01, high23, 2, 3, 6, 7);
 }
 
-/* Add `depth` steps to `sums`, which holds `rows` by `vectors`. Both must be constants. Row i of a
- * starts at a_rows[i], and vector v of b at b_vectors[v]. */
+/* Add `depth` steps to `sums`, which holds `rows` by `vectors`. Both must be constants, and
+ * the latter at most 4. Row i of a starts at a_rows[i], and vector v of b at b_vectors[v]. */
 INLINED void tile(const int rows, const int vectors, vector *sums, i64 depth, const real *a,
                   const i64 *a_rows, i64 a_col, const real *b, const i64 *b_vectors, i64 b_row) {
-    for (; depth > 0; depth--, a += a_col, b += b_row)
-        EACH(i, rows) EACH(v, vectors)
-            sums[i * vectors + v] += a[a_rows[i]] * *(const vector *)(b + b_vectors[v]);
+    for (; depth > 0; depth--, a += a_col, b += b_row) {
+        vector row[4];
+        EACH(v, vectors) row[v] = loaded(b + b_vectors[v]);
+        EACH(i, rows) EACH(v, vectors) sums[i * vectors + v] += a[a_rows[i]] * row[v];
+    }
 }

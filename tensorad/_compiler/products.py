@@ -12,7 +12,8 @@ from tensorad._core.node import Node
 from tensorad._ops.matmul import matmul_op
 
 # A product of more multiplications than this goes to BLAS; docs/performance.md has the method.
-LARGEST_OWN_PRODUCT = 4_000_000_000
+LARGEST_OWN_PRODUCT = 2_000_000_000
+SHORTEST_BLAS_SIDE = 128  # on a thinner product ours is as fast, however long it is
 
 _STACK_AXES = 2  # how many `ta_matmul_stack` takes
 
@@ -71,7 +72,8 @@ def _write_sum(kernel: Source, node: Node) -> None:
 def _write_stack(kernel: Source, node: Node) -> None:
     (m, n, k), a_steps, b_steps = _factors(node)
     blas_forms = _blas_form(m, k, *a_steps), _blas_form(k, n, *b_steps)
-    uses_blas = m * n * k > LARGEST_OWN_PRODUCT and all(blas_forms)
+    is_huge = m * n * k > LARGEST_OWN_PRODUCT and min(m, n, k) >= SHORTEST_BLAS_SIDE
+    uses_blas = is_huge and all(blas_forms)
 
     axes = _stack_axes(layouts_of([*node.inputs, node]))
     looped = axes if uses_blas else axes[:-_STACK_AXES]

@@ -73,6 +73,7 @@ def integers(shape, dtype=np.float32, seed=0):
 SMALL_PRODUCTS = [(m, n, 7) for m, n in enumerate([70, 64, 35, 16, 13, 8, 5, 21, 33, 3, 45], 1)]
 SMALL_PRODUCTS += [(1, 1, 1), (7, 3, 259), (1, 65, 515), (33, 1, 5), (5, 64, 0), (0, 3, 2)]
 SMALL_PRODUCTS += [(9, 1, 77), (1, 1, 64), (13, 2, 35), (2, 9, 70), (3, 300, 131), (6, 1, 16500)]
+SMALL_PRODUCTS += [(2, 300, 230), (7, 140, 140)]
 # These are cut by rows, by columns, and along the sum.
 SHARED_PRODUCTS = [(523, 37, 70), (27, 301, 270), (35, 19, 1100), (40, 2, 3001), (3001, 2, 40)]
 

@@ -24,7 +24,7 @@ def test_products_of_ragged_sizes_and_any_strides(dtype, each_compiler, poisoned
 @each_dtype
 def test_huge_products_go_to_blas(dtype, c_compiler, poisoned_pool, monkeypatch):
     monkeypatch.setattr(products, "LARGEST_OWN_PRODUCT", 1000)
-    assert "ta_blas" in check_products([(15, 17, 9)], dtype)
+    assert "ta_blas" in check_products([(130, 131, 129)], dtype)
 
 
 def test_stacks_of_any_rank_broadcast_and_are_shared_out(c_compiler, poisoned_pool):
