@@ -23,16 +23,6 @@ from tensorad._ops.views import permuted, reshaped
 __all__ = ["matmul"]
 
 
-def raw_product(a: Array, b: Array) -> Array:
-    """Return the product of two NumPy matrices of one dtype."""
-    if len(a) * b.shape[1] < CPU.small:
-        # `dot` is quicker, but skips a zero scalar factor even where that gives NaN.
-        return a.dot(b) if a.size > 1 < b.size else a @ b
-    out = CPU.empty((len(a), b.shape[1]), a.dtype)
-    matmul_op.compute(CPU, out, a, b, False)
-    return out
-
-
 class _Matmul(Bilinear):
     """Stacks of matrices of one dtype: `a @ b`, or `a @ b.mT` if `transposed`.
 
@@ -53,8 +43,17 @@ class _Matmul(Bilinear):
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         a, b = operands
         if backend is CPU and a.ndim == b.ndim == 2:
-            return raw_product(a, b.T if params["transposed"] else b)
+            return self.of_matrices(a, b.T if params["transposed"] else b)
         return super().evaluate(backend, *operands, **params)
+
+    def of_matrices(self, a: Array, b: Array) -> Array:
+        """Return the product of two NumPy matrices."""
+        if len(a) * b.shape[1] < CPU.small:
+            # `dot` is quicker, but skips a zero scalar factor even where that gives NaN.
+            return a.dot(b) if a.size > 1 < b.size else a @ b
+        out = CPU.empty((len(a), b.shape[1]), a.dtype)
+        self.compute(CPU, out, a, b, False)
+        return out
 
     def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
         transposed = node.params["transposed"]

@@ -130,7 +130,7 @@ class _Expit(Elementwise):
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         (x,) = operands
-        if backend is CPU and type(x) is np.ndarray and x.dtype in _LOGISTIC:
+        if backend is CPU and getattr(x, "dtype", None) in _LOGISTIC:
             return _logistic(x, None if 1 < x.size < CPU.small else CPU.empty(x.shape, x.dtype))
         return super().evaluate(backend, x)
 
@@ -148,7 +148,7 @@ def _logistic(x: Array, out: Array | None) -> Array:
 
 
 def _expit(xp: Any, x: Any, out: Array) -> None:
-    if xp is np and type(x) is np.ndarray and x.dtype in _LOGISTIC:
+    if xp is np and getattr(x, "dtype", None) in _LOGISTIC:
         _logistic(x, out)
     else:
         _evaluate("expit", xp, x, out=out)

@@ -17,7 +17,7 @@ from tensorad._ops.families import total
 from tensorad._ops.fused import gates
 from tensorad._ops.fused.base import Fused, empty_like, scaled
 from tensorad._ops.fused.grids import BATCH, by_columns, by_elements, launch, pack_width, require
-from tensorad._ops.matmul import matmul_op, raw_product
+from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import scale, spread_over, summed
 from tensorad._ops.reduction import sum_op
 
@@ -102,8 +102,8 @@ def _dense_adjoint_numpy(
         g, d_bias = _bias_activation_adjoint_numpy(g, saved[OUTPUT], activation=activation)
     else:
         d_bias = inputs[2] and _column_sums(g)
-    d_x = inputs[0] and raw_product(g, saved[1])
-    return [d_x, inputs[1] and raw_product(g.T, saved[0]), d_bias]
+    d_x = inputs[0] and matmul_op.of_matrices(g, saved[1])
+    return [d_x, inputs[1] and matmul_op.of_matrices(g.T, saved[0]), d_bias]
 
 
 # CUDA launches
@@ -230,7 +230,7 @@ class _Dense(Op):
 
     def evaluate(self, backend: Backend, *operands: Any, **params: Any) -> Array:
         x, weight, bias = operands
-        out = raw_product(x, weight.T)
+        out = matmul_op.of_matrices(x, weight.T)
         return _bias_activation_numpy(out, bias, params["activation"], out)
 
     def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
