@@ -6,6 +6,13 @@
  * panels, each WIDTH wide and contiguous. A result too narrow for vectors is computed transposed,
  * or as dot products. The order of each sum depends on k and the method alone. */
 
+/* A first step waits for this file. These passes take a quarter of that time, and gain nothing. */
+#if !defined(__clang__)
+#pragma GCC optimize("no-tree-vectorize", "no-schedule-insns2", "no-gcse", "no-tree-pre", \
+                     "no-tree-vrp", "no-thread-jumps", "no-ipa-cp", "no-rerun-cse-after-loop", \
+                     "no-tree-dominator-opts")
+#endif
+
 enum { DEPTH = 256, BLOCK = (128 << 10) / sizeof(real), MOST_TERMS = 64, NARROW = 4 };
 
 /* c = start + a[0] b[0] + a[1] b[1] + ..., for each a of m by k and b of k by n. Strides count
