@@ -45,22 +45,49 @@ APART void load(Block at, i64 width, const real *x, const Steps *steps, real *li
     move(width, at.count, x + at.first * steps->row, steps->column, steps->row, lines, LINE, 1);
 }
 
+/* If either is NaN, it gives y. */
+INLINED vector larger(vector x, vector y) { return (vector)CHOOSE(x > y, x, y); }
+
+/* Replace vectors x <= 0 by exp(x) times a power of two, so large that no result is
+ * subnormal unless the weight is zero. It is the method of real.h, but several vectors take each
+ * step together, since one alone would wait for its own results. */
+INLINED void lifted_exp(vector x[4]) {
+    const int is_single = sizeof(real) == 4, fraction = is_single ? 23 : 52;
+    const int bias = is_single ? 127 + 40 : 1023 + 64, degree = is_single ? 7 : 13;
+    const real ln2_high = is_single ? 0x1.62ep-1 : 0x1.62e42feep-1;
+    const real ln2_low = is_single ? 0x1.0bfbe8p-15 : 0x1.a39ef35793c76p-33;
+    const real rounder = ((i64)3 << (fraction - 1)) + bias, lowest = -bias * ln2_high;
+    static const real inverse_factorials[] = {
+        1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
+        1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+    vector rounded[4], series[4];
+    EACH(i, 4) x[i] = larger((vector){0} + lowest, x[i]);
+    EACH(i, 4) rounded[i] = x[i] * (real)1.4426950408889634 + rounder;
+    EACH(i, 4) x[i] = x[i] - (rounded[i] - rounder) * ln2_high - (rounded[i] - rounder) * ln2_low;
+    EACH(i, 4) series[i] = (vector){0} + inverse_factorials[degree];
+    EACH(step, degree) EACH(i, 4)
+        series[i] = series[i] * x[i] + inverse_factorials[degree - 1 - step];
+    EACH(i, 4) x[i] = series[i] * (vector)((integers)rounded[i] << fraction);
+}
+
 /* Turn lines of scores into weights. A query that sees no key gets zeros. */
 APART void softmax(real *scores, i64 keys) {
     const vector lowest = (vector){0} - (real)__builtin_inf();
-    vector peak[PIECES], sum[PIECES], *lines = (vector *)scores;
-    real shift[LINE] ALIGNED;
-    EACH_PIECE(p) peak[p] = lowest, sum[p] = (vector){0};
-    for (i64 j = 0; j < keys * PIECES; j += PIECES)
-        EACH_PIECE(p) peak[p] = (vector)CHOOSE(lines[j + p] > peak[p], lines[j + p], peak[p]);
-    EACH_PIECE(p) ((vector *)shift)[p] = (vector)((peak[p] != lowest) & (integers)peak[p]);
-    for (i64 j = 0; j < keys * PIECES; j += PIECES)
-        EACH_PIECE(p) lines[j + p] -= ((vector *)shift)[p];
-#pragma omp simd simdlen(16)
-    for (i64 i = 0; i < keys * LINE; i++) scores[i] = NAMED(ta_exp)(scores[i]);
-    for (i64 j = 0; j < keys * PIECES; j += PIECES) EACH_PIECE(p) sum[p] += lines[j + p];
+    vector peak[4], sum[4], *lines = (vector *)scores;
+    i64 end = keys * PIECES;
+    for (; end % 4; end++) lines[end] = lowest;
+    EACH(i, 4) peak[i] = lowest, sum[i] = (vector){0};
+    for (i64 j = 0; j < end; j += 4) EACH(i, 4) peak[i] = larger(lines[j + i], peak[i]);
+    EACH(i, 4) peak[i % PIECES] = larger(peak[i], peak[i % PIECES]);
+    EACH_PIECE(p) peak[p] = (vector)((peak[p] != lowest) & (integers)peak[p]);
+    for (i64 j = 0; j < end; j += 4) {
+        vector x[4];
+        EACH(i, 4) x[i] = lines[j + i] - peak[i % PIECES];
+        lifted_exp(x);
+        EACH(i, 4) lines[j + i] = x[i], sum[i % PIECES] += x[i];
+    }
     EACH_PIECE(p) sum[p] = 1 / (vector)CHOOSE(sum[p] == 0, (vector){0} + 1, sum[p]);
-    for (i64 j = 0; j < keys * PIECES; j += PIECES) EACH_PIECE(p) lines[j + p] *= sum[p];
+    for (i64 j = 0; j < end; j += 4) EACH(i, 4) lines[j + i] *= sum[i % PIECES];
 }
 
 /* Find the weights of a block. `features` and `spare` are scratch. */
@@ -73,11 +100,10 @@ APART void weigh(const Problem *p, Block at, real *weights, real *features, real
         load(at, at.keys, p->mask, &s->mask, spare);
         for (i64 i = 0; i < at.keys * PIECES; i++) ((vector *)weights)[i] += ((vector *)spare)[i];
     }
-    static const real lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (i64 key = at.first + 1; s->causal && key < at.keys; key++)
         EACH_PIECE(piece) {
             vector *x = (vector *)(weights + key * LINE) + piece;
-            integers is_hidden = ((vector *)lanes)[piece] < (real)(key - at.first);
+            integers is_hidden = lane_numbers() < (real)(key - at.first - piece * LANES);
             *x = (vector)CHOOSE(is_hidden, (vector){0} - (real)__builtin_inf(), *x);
         }
     softmax(weights, at.keys);

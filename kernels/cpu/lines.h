@@ -1,4 +1,4 @@
-/* What convolution, pooling and attention share: work on lines of 64 bytes.
+/* What convolution, pooling, attention and norms share: work on lines of 64 bytes.
  *
  * A line holds one element of each of LINE independent problems: channels, images or queries. The
  * loops over taps or keys then run on whole vectors, whatever their strides, and no sum crosses
@@ -24,6 +24,11 @@ typedef integer integers __attribute__((vector_size(VECTOR_BYTES), may_alias));
 INLINED i64 most(i64 x, i64 y) { return x > y ? x : y; }
 INLINED i64 pieces(i64 total, i64 piece) { return (total + piece - 1) / piece; }
 INLINED void clear(real *x, i64 count) { __builtin_memset(x, 0, count * sizeof(real)); }
+
+INLINED vector lane_numbers(void) {
+    static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(vector *)numbers;
+}
 
 /* Run all parts of a task, on several threads if the work `is_large`. */
 APART void share(i64 is_large, ta_task *task, void *context, i64 parts) {

@@ -33,6 +33,7 @@ UNITS = [
     Handwritten(("tile.h", "multiply.h", "matmul.c")),
     Handwritten(("tile.h", "lines.h", "attention.c")),
     Handwritten(("tile.h", "lines.h", "convolution.c")),
+    Handwritten(("tile.h", "lines.h", "layer_norm.c")),
     Handwritten(("tile.h", "lines.h", "max_pool.c")),
 ]
 

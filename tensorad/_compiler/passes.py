@@ -12,6 +12,7 @@ import numpy as np
 from tensorad._backend.cpu import CPU
 from tensorad._compiler.calls import call_of
 from tensorad._compiler.collector import collector_paused
+from tensorad._compiler.pooled_gradients import shrink_pooled_gradients
 from tensorad._compiler.product_sums import sum_products
 from tensorad._compiler.recorder import Recorder
 from tensorad._compiler.shared_weights import stack_products, turn_weights
@@ -166,6 +167,7 @@ PASSES: list[Callable[[Tape], Tape]] = [
     expand_composites,
     simplify,
     merge_duplicates,
+    shrink_pooled_gradients,
     drop_dead,
     stack_products,
     turn_weights,

@@ -62,7 +62,13 @@ CASES = {
         _pool((2, 3, 11, 9), 3, 2, 1, 1, True),
         _pool((1, 1, 9, 12), (2, 3), 1, 1, (3, 2)),
         _pool((1, 2, 1, 2500), (1, 9), (1, 5), (0, 4)),  # several chunks of a row
+        Case(lambda x, b: F.max_pool2d(F.relu(x + b), 3, 2), [(2, 3, 7, 8), (3, 1, 1)]),
         Case(lambda x: F.max_pool2d(x.transpose(0, 3, 1, 2)[:, 1:], 2).mT, [(2, 6, 7, 20)]),
+    ],
+    "layer_norm": [
+        Case(lambda x, w, b: F.layer_norm(x, 101, w, b), [(331, 101), (101,), (101,)]),
+        Case(lambda x, w: F.rms_norm(x.T, 19, w[::-2]).T, [(19, 6), (38,)]),
+        Case(lambda x: F.layer_norm(x, (4, 4)), [(3, 4, 4)]),
     ],
     "attention": [
         _attention((2, 3, 70, 16), 70, 16, causal=True),

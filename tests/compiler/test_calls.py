@@ -67,3 +67,20 @@ def test_second_derivatives_of_a_convolution(backend):
     function(x, w)
     for got, want in zip(function(x, w), gradient(x, w)):
         assert_allclose(got.numpy(), want.numpy(), atol=1e-10)
+
+
+def test_a_zero_cotangent_hides_a_row_that_is_not_finite():
+    cases = CASES["layer_norm"][:1]
+    x, weight, bias, g = draw(cases[0], np.float64)
+    x[3, 5], g[3] = np.inf, 0
+    function = compiled(cases)
+    compare(cases, function, [[x, weight, bias, g]])
+    _, *gradients = function([list(map(ta.tensor, (x, weight, bias, g)))])[0]
+    assert all(np.isfinite(gradient.numpy()).all() for gradient in gradients)
+
+
+def test_a_pooled_gradient_is_masked_and_summed_while_it_is_small():
+    gradient = ta.grad(lambda x, b: ta.sin(F.max_pool2d(F.relu(x + b), 2)).sum(), (0, 1))
+    tape = ta.compile(gradient).tape(np.ones((2, 3, 8, 8)), np.ones((3, 1, 1)))
+    large = [node.op.name for node in tape if node.shape == (2, 3, 8, 8)]
+    assert large == ["add", "relu", "max_pool_adjoint"]

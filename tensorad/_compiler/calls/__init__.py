@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.layout import Layout, contiguous
-from tensorad._compiler.calls import attention, convolution, pooling
+from tensorad._compiler.calls import attention, convolution, norms, pooling
 from tensorad._compiler.calls.call import Call
 from tensorad._core.node import Node
 from tensorad._ops.views import view
@@ -24,6 +24,8 @@ FORMS: dict[str, Callable[..., Call | None]] = {
     "convolution": convolution.forward,
     "convolution_to_input": convolution.to_input,
     "convolution_to_weight": convolution.to_weight,
+    "layer_norm": norms.forward,
+    "layer_norm_adjoint": norms.adjoint,
     "max_pool": pooling.forward,
     "max_pool_adjoint": pooling.adjoint,
 }
@@ -33,7 +35,8 @@ def call_of(node: Node) -> Call | None:
     """Return the call that computes `node`, if it has one."""
     if node.op.name not in FORMS or node.backend is not CPU:
         return None
-    if (dtype := node.inputs[0].dtype).char not in "fd":
+    dtype = node.inputs[0].dtype
+    if dtype.char not in "fd" or any(x.dtype.kind == "f" and x.dtype != dtype for x in node.inputs):
         return None
     layouts = [x.params["layout"] if x.op is view else contiguous(x.shape) for x in node.inputs]
     if any(0 in layout.shape for layout in layouts):

@@ -35,7 +35,7 @@ def forward(*operands: Layout, itemsize: int, factor: float, causal: bool) -> Ca
     """Return the call for `attention`."""
     if (sizes := _sizes(operands, None, factor, causal)) is None:
         return None
-    return Call("ta_attention", [sizes], absent=3 if len(operands) == 3 else None)
+    return Call("ta_attention", [sizes], absent=range(len(operands), 4))
 
 
 def adjoint(
@@ -44,4 +44,4 @@ def adjoint(
     """Return the call for `attention_adjoint`."""
     if (sizes := _sizes(operands, g, factor, causal)) is None:
         return None
-    return Call("ta_attention_adjoint", [sizes], absent=5 if len(operands) == 3 else None)
+    return Call("ta_attention_adjoint", [sizes], absent=range(2 + len(operands), 6))

@@ -20,14 +20,14 @@ class Call(NamedTuple):
     """The fields of its `Sizes`, for each time that it is called."""
     scratch: int = 0
     """The elements of a buffer that the plan lends it, if it takes one."""
-    absent: int | None = None
-    """The position of an optional operand that is not there."""
+    absent: Sequence[int] = ()
+    """The positions of the optional operands that are not there."""
 
     def statements(self, pointers: int, suffix: str) -> Iterator[str]:
         """Yield the C that makes the calls, for a kernel with that many pointers."""
         arguments = [f"a{number}" for number in range(pointers)]
-        if self.absent is not None:
-            arguments.insert(self.absent, "0")
+        for position in self.absent:
+            arguments.insert(position, "0")
         for sizes in self.sizes:
             fields = ", ".join([f"@{size:d}" for size in sizes])
             yield f"{self.function}{suffix}({', '.join(arguments)}, (const i64[]){{{fields}}});"
