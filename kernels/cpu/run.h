@@ -5,9 +5,14 @@
  *
  *     its kernel; (array, byte offset) for each operand; any sizes that the kernel leaves open.
  *
+ * A band, which band.h describes, takes one row for all of its steps, and begins with -2.
  * The table ends with -1. The caller keeps the arrays alive, so no interpreter lock is needed.
  * Returns nonzero as soon as a guard fails. */
 int ta_run(const i64 *row, char *const *arrays) {
-    while (row && *row >= 0) row = ta_kernels[*row](row, arrays);
+    while (row && *row != -1)
+#ifdef TA_BANDS
+        if (*row == -2) row = ta_band(row, arrays); else
+#endif
+        row = ta_kernels[*row](row, arrays);
     return !row;
 }

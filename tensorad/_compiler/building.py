@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import compress
 
 from tensorad._backend.cuda_arrays import CuPyBackend
+from tensorad._compiler.bands import form_bands
 from tensorad._compiler.cuda import listing as cuda_listing
 from tensorad._compiler.cuda.executor import CudaExecutor
 from tensorad._compiler.cuda.host import HostFirst, runs_ahead
@@ -31,7 +33,11 @@ def _program(tape: Tape, destinations: Sequence[Destination], native: bool) -> P
     if native and (device := main_device(tape)) is not None:
         return program_for(device, tape, destinations)
     is_native = has_native_form if native else lambda node: False
-    return place(tape, schedule(tape, is_native), destinations, is_native)
+    plan = schedule(tape, is_native)
+    if native:
+        replacing = [to.is_state or to.array < len(tape.inputs) for to in destinations]
+        plan = form_bands(plan, list(compress(tape.outputs, replacing)))
+    return place(tape, plan, destinations, is_native)
 
 
 def shown_program(tape: Tape, destinations: Sequence[Destination], native: bool) -> Program:

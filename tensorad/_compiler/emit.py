@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 from tensorad._backend.cpu import CPU
-from tensorad._backend.layout import Layout, Shape
+from tensorad._backend.layout import Layout, Shape, contiguous
 from tensorad._compiler.calls import call_of
 from tensorad._compiler.expressions import (
     Indexed,
@@ -65,7 +64,8 @@ def _fused(kernel: Kernel, step: Step) -> None:
     shape = loop_shape(last)
     assert shape is not None
     reduces = isinstance(last.op, Reduction)
-    layouts = looped_layouts(step, shape)
+    layouts = step.loop or looped_layouts(step, shape)
+    shape = layouts[0].shape if step.loop else shape
     sizes, indices = walk(shape, layouts)
     elements = [f"a{number}[{index}]" for number, index in enumerate(indices)]
     names = names_of(step)
@@ -82,8 +82,11 @@ def _fused(kernel: Kernel, step: Step) -> None:
     if guards:
         kernel.line("int failed = 0;")
     if reduces:
-        start = f"a{len(layouts) - 1}[i] = {identity(last)};"
-        kernel.line(f"for (i64 i = 0; i < @{prod(last.shape)}; i++) {start}")
+        kept = [axis for axis, stride in enumerate(layouts[-1].strides) if stride]
+        out = layouts[-1].permuted(kept) if step.loop else contiguous(last.shape)
+        loops, (index,) = kernel.nest(out.shape, [out])
+        kernel.line(f"a{len(layouts) - 1}[{index}] = {identity(last)};")
+        kernel.close(loops)
     if 0 in sizes:
         return
     # Reducing along the innermost loop goes through a local. A float32 sum gathers in float64,

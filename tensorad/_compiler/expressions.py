@@ -99,12 +99,8 @@ class Indexed(NamedTuple):
         return " + ".join([start, *jumps])
 
 
-def walk(shape: Shape, layouts: Sequence[Layout], name: str = "i") -> tuple[list[int], list[str]]:
-    """Return how to loop over `layouts`, broadcast to `shape`.
-
-    That is the size of each loop, with the axes merged that all layouts allow, and each layout's
-    index in the counters i0, i1 and so on, or those of another `name`.
-    """
+def merged(shape: Shape, layouts: Sequence[Layout]) -> list[Layout]:
+    """Return `layouts` broadcast to `shape`, with no unit axis and those merged that all allow."""
     layouts = [layout.broadcast(shape) for layout in layouts]
     sizes: list[int] = []
     steps: list[list[int]] = []
@@ -117,9 +113,22 @@ def walk(shape: Shape, layouts: Sequence[Layout], name: str = "i") -> tuple[list
             steps.pop()
         sizes.append(size)
         steps.append(strides)
-    return sizes, [
-        " + ".join([term(f"{name}{a}", step[n]) for a, step in enumerate(steps) if step[n]]) or "0"
-        for n in range(len(layouts))
+    return [
+        Layout(tuple(sizes), tuple([step[n] for step in steps]), layout.offset)
+        for n, layout in enumerate(layouts)
+    ]
+
+
+def walk(shape: Shape, layouts: Sequence[Layout], name: str = "i") -> tuple[list[int], list[str]]:
+    """Return how to loop over `layouts`, once they are `merged`.
+
+    That is the size of each loop, and each layout's index in the counters i0, i1 and so on, or
+    those of another `name`.
+    """
+    layouts = merged(shape, layouts)
+    return list(layouts[0].shape), [
+        " + ".join([term(f"{name}{a}", step) for a, step in enumerate(strides) if step]) or "0"
+        for _, strides, _ in layouts
     ]
 
 

@@ -47,8 +47,10 @@ def _check_object_layout() -> None:
         raise ToolchainError("this Python lays out its objects in a way that is not supported")
 
 
-def _is_large_call(step: Step) -> bool:
-    """Whether `step` may call hand-written C on enough data for that to use the thread pool."""
+def _needs_pool(step: Step) -> bool:
+    """Whether `step` is in a band, or may call hand-written C on enough data to be shared."""
+    if step.cut is not None:
+        return True
     if not step.is_native or loop_shape(step.nodes[-1]) is not None:
         return False
     return sum([prod(node.shape) for node in step.reads + step.writes]) >= _SMALLEST_SHARED_CALL
@@ -57,8 +59,11 @@ def _is_large_call(step: Step) -> bool:
 def _build(kernels: str, steps: Sequence[Step]) -> ctypes.CDLL:
     """Compile and load the `kernels` of `steps`."""
     parts = [f"#define TA_DATA_FIELD {_DATA_FIELD}", kernel_source("cpu", "rows.h")]
-    parts += [kernels, kernel_source("cpu", "run.h")]
-    return link("\n".join(parts), "ta_parallel(" in kernels or any(map(_is_large_call, steps)))
+    parts.append(kernels)
+    if any(step.cut is not None for step in steps):
+        parts.append(kernel_source("cpu", "band.h"))
+    parts.append(kernel_source("cpu", "run.h"))
+    return link("\n".join(parts), any(map(_needs_pool, steps)))
 
 
 class NativeExecutor(Executor):
@@ -77,20 +82,27 @@ class NativeExecutor(Executor):
                 packed[offset : offset + nbytes(node)] = node.params["value"].tobytes()
 
     def _bind(self, arenas: Arenas) -> Stage:
-        return self._stage(self._listing.stretches, arenas)
+        return self._stage(self._listing.stretches, arenas, self._scratch(stepwise=False))
 
     def _bind_steps(self, arenas: Arenas) -> list[tuple[str, Stage]]:
         """Return each step alone as a stage, after the name of the code that runs it."""
+        scratch = self._scratch(stepwise=True)
 
         def alone(step: Step) -> tuple[str, Stage]:
             if not step.is_native:
                 return "numpy", self._library_calls([step], arenas)
-            table = self._listing.table([step])
-            return f"k{table[0]}", self._stage([table], arenas)
+            table = self._listing.table([step], stepwise=True)
+            return f"k{self._listing.kernel_of(step)}", self._stage([table], arenas, scratch)
 
         return list(map(alone, self.program.steps))
 
-    def _stage(self, stretches: Sequence[np.ndarray | list[Step]], arenas: Arenas) -> Stage:
+    def _scratch(self, stepwise: bool) -> Array:
+        size = self._listing.scratch_bytes(stepwise)
+        return CPU.empty((size,), np.dtype(np.uint8)) if size else self._packed
+
+    def _stage(
+        self, stretches: Sequence[np.ndarray | list[Step]], arenas: Arenas, scratch: Array
+    ) -> Stage:
         walk, constants = self._walk, self._packed
         arena = arenas.get(CPU, constants)
         parts: list[tuple[int, Any]] = [  # a table is held for the sake of its address
@@ -101,7 +113,7 @@ class NativeExecutor(Executor):
         ]
 
         def stage(arrays: Sequence[Array]) -> bool:
-            held = (constants, arena, *arrays)
+            held = (scratch, constants, arena, *arrays)
             for address, part in parts:
                 if walk(address, id(held) + _ITEMS_FIELD) if address else not part(arrays):
                     return False

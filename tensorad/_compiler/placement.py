@@ -13,21 +13,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Backend
 from tensorad._compiler.fusion import base_of
-from tensorad._compiler.schedule import Schedule, Step, copy_step, last_reads
+from tensorad._compiler.schedule import Band, Schedule, Step, copy_step, last_reads
 from tensorad._compiler.tape import CONSTANT, Tape
 from tensorad._core.node import Node, nbytes
 from tensorad._ops.pointwise import Elementwise, copy
 
 ARENA = -1
 CONSTANTS = -2
+SCRATCH = -3
 _ALIGNMENT = 64
+# Buffers whole pages apart compete for the same few places in a CPU's cache, so they are skewed.
+_PAGE, _SKEW = 4096, 5 * _ALIGNMENT
 _SCALAR = 8  # bytes; a value of up to this size takes just as many
 
 
 class Place(NamedTuple):
-    """A byte offset in the arena, in the constants, or in one of the caller's arrays."""
+    """A byte offset in the arena, the constants, a part's scratch or an array of the caller's."""
 
     array: int
     offset: int = 0
@@ -54,10 +58,14 @@ class Program:
     inputs: int
     """How many of those hold a value beforehand."""
     destinations: Sequence[Destination]
+    scratch_bytes: dict[Band, int]
+    """What one part of each band needs for the values that never leave the band."""
 
 
-def _padded(node: Node) -> int:
-    size = nbytes(node)
+def _padded(node: Node, band: Band | None = None) -> int:
+    size = nbytes(node) if band is None else nbytes(node) // band.units * band.share
+    if size >= _PAGE and node.backend is CPU:
+        size += _SKEW
     return _SCALAR if size <= _SCALAR else -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -176,33 +184,49 @@ def place(
         places[node] = Place(CONSTANTS, constant_bytes)
         constant_bytes += _padded(node)
 
-    arena_bytes = _share_arenas(steps, donors, places)
+    arena_bytes, scratch_bytes = _share_arenas(steps, donors, places)
     places.update({update: places[donor] for update, donor in donors.items()})
     steps = [step for step in steps if not _copies_onto_itself(step, places)]
     arrays = max([len(tape.inputs), *[array + 1 for array, _ in destinations]])
+    inputs = len(tape.inputs)
     return Program(
-        steps, places, arena_bytes, constant_bytes, arrays, len(tape.inputs), destinations
+        steps, places, arena_bytes, constant_bytes, arrays, inputs, destinations, scratch_bytes
     )
 
 
 def _share_arenas(
     steps: list[Step], donors: dict[Node, Node], places: dict[Node, Place]
-) -> dict[Backend, int]:
-    """Place the values that have no place yet, and return the size of each device's arena."""
+) -> tuple[dict[Backend, int], dict[Band, int]]:
+    """Place the values that have no place yet. Return the size of each arena and each scratch."""
     last_use: dict[Node, int] = {}
+    ends: dict[Band, int] = {}
     for at, step in enumerate(steps):
         for node in (*map(base_of, step.reads), *step.writes):
             last_use[donors.get(node, node)] = at
+        if step.cut is not None:
+            ends[step.cut.band] = at
     arenas: dict[Backend, _Arena] = defaultdict(_Arena)
-    dying: dict[int, list[Node]] = defaultdict(list)
+    scratches: dict[Band, _Arena] = defaultdict(_Arena)
+    dying: dict[int, list[tuple[_Arena, int, int]]] = defaultdict(list)
     for at, step in enumerate(steps):
-        for node in step.writes:
-            if node not in places and node not in donors:
-                places[node] = Place(ARENA, arenas[node.backend].take(_padded(node)))
-                dying[last_use[node]].append(node)
-        for node in dying.pop(at, ()):
-            arenas[node.backend].give(places[node].offset, _padded(node))
-    return {backend: arena.size for backend, arena in arenas.items()}
+        for number, node in enumerate(step.writes, len(step.reads)):
+            if node in places or node in donors:
+                continue
+            until, cut = last_use[node], step.cut
+            if cut is not None and cut.by_rows[number] and until <= ends[cut.band]:
+                array, arena, size = SCRATCH, scratches[cut.band], _padded(node, cut.band)
+            else:
+                array, arena, size = ARENA, arenas[node.backend], _padded(node)
+                if (reader := steps[until].cut) is not None:  # another part may still be reading
+                    until = ends[reader.band]
+            places[node] = Place(array, arena.take(size))
+            dying[until].append((arena, places[node].offset, size))
+        for arena, start, size in dying.pop(at, ()):
+            arena.give(start, size)
+    return (
+        {backend: arena.size for backend, arena in arenas.items()},
+        {band: scratches[band].size for band in ends},
+    )
 
 
 def _copies_onto_itself(step: Step, places: dict[Node, Place]) -> bool:

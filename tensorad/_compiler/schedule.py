@@ -34,6 +34,30 @@ def operand(node: Node) -> Operand:
     return Operand(node, contiguous(node.shape))
 
 
+@dataclass(eq=False, frozen=True)
+class Band:
+    """Consecutive steps that run in parts. Each part takes `share` of every `units` rows."""
+
+    units: int
+    share: int
+
+    @property
+    def parts(self) -> int:
+        """How many parts there are. The last may be shorter."""
+        return -(-self.units // self.share)
+
+
+class Cut(NamedTuple):
+    """How a step of a band is divided. The lists go by its reads and then its writes."""
+
+    band: Band
+    layouts: list[Layout]
+    """In the shape of the step's loop."""
+    axis: int
+    by_rows: list[bool]
+    """Whether each part keeps to its own run of the buffer."""
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """One kernel or one library call.
@@ -47,6 +71,9 @@ class Step:
     is_native: bool
     reads: list[Node] = field(default_factory=list)
     writes: list[Node] = field(default_factory=list)
+    cut: Cut | None = None
+    loop: tuple[Layout, ...] | None = None
+    """For one part of a step, the layouts that it loops over in place of its operands' own."""
 
 
 @dataclass

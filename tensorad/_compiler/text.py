@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorad._backend.layout import Layout
 from tensorad._compiler.notation import constant_text, type_text, view_text
-from tensorad._compiler.placement import ARENA, Program
+from tensorad._compiler.placement import ARENA, SCRATCH, Program
 from tensorad._compiler.tape import CONSTANT, INPUT, Tape, expect
 from tensorad._core.node import PICK, Node, nbytes
 from tensorad._ops.gather import survives
@@ -119,17 +119,18 @@ class Text:
 
     def buffer_plan(self, program: Program, array_names: Mapping[int, str]) -> str:
         """Return a table of the steps, with where each stores its results."""
-        names = defaultdict(lambda: "copy", self.names)  # placement adds nothing but copies
+        names = defaultdict(lambda: "copy", self.names)
         rows = [("step", "computes", "stores", "bytes", "in")]
         for number, step in enumerate(program.steps):
             start = [str(number), " ".join([names[node] for node in step.nodes])]
-            if step.nodes[-1] not in self.names:
-                names[step.nodes[-1]] = f"{names[step.nodes[-1].inputs[0]]}'"
-                start[1] = f"copy({names[step.nodes[-1].inputs[0]]})"
+            if (added := step.nodes[-1]) not in self.names:  # a copy, or a fold of a band's parts
+                names[added] = f"{names[added.inputs[0]]}'"
+                call = f"{added.op.name}({names[added.inputs[0]]})"
+                start[1] = " ".join([*[names[node] for node in step.nodes[:-1]], call])
             for node in step.writes:
                 array, offset = program.places[node]
                 arena = f"arena[{offset}:{offset + nbytes(node)}]"
-                where = arena if array == ARENA else array_names[array]
+                where = {ARENA: arena, SCRATCH: "scratch"}.get(array) or array_names[array]
                 where += ", in place" if node.op.overwrites else ""
                 name = self.names.get(node, "unused") if node.op is PICK else names[node]
                 rows.append((start[0], start[1], name, str(nbytes(node)), where))

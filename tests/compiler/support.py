@@ -1,5 +1,6 @@
 """What several of the compiler's tests use."""
 
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad import nn, optim
-from tensorad._compiler import native
+from tensorad._compiler import bands, native, splits
 
 
 def replayed(f, *args, backend="native"):
@@ -103,3 +104,13 @@ def check_products(sizes, dtype):
         for product, expected in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(product.numpy(), expected, strict=True)
     return ta.compile(products).source(pairs)
+
+
+def tiny_bands():
+    """Return a context in which even the smallest steps are divided into parts."""
+    stack = ExitStack()
+    stack.enter_context(mock.patch.multiple(bands, LEAST_WORK=0, LEAST_TURNS=2))
+    smallest = {"_SHORTEST_RUN": 1, "_FEWEST_FOLDED": 2, "_FEWEST_ROWS": 1, "ENOUGH_PARTS": 4}
+    stack.enter_context(mock.patch.multiple(splits, **smallest))
+    stack.enter_context(mock.patch.object(bands, "ENOUGH_PARTS", 3))
+    return stack
