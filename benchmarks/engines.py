@@ -9,7 +9,7 @@ from functools import partial
 
 import models
 import numpy as np
-from workloads import RATE, Workload
+from workloads import RATE, VISCOSITY, Workload, burgers_loss
 
 WARM_UP_STEPS = 3  # before a capture, so that every handle, workspace and moment exists
 
@@ -29,7 +29,8 @@ def tensorad(workload: Workload, device: str, compiled: bool):
     import tensorad as ta
 
     ta.set_default_device(device)
-    dialect = models.Dialect(ta.nn, ta.tensor, partial(ta.split, axis=-1), ta.jvp, whole_lstm=False)
+    split, burgers = partial(ta.split, axis=-1), partial(burgers_loss, ta.jvp)
+    dialect = models.Dialect(ta.nn, ta.tensor, split, burgers, whole_lstm=False)
     model, loss_of = models.build(dialect, workload)
     train = _training(loss_of, ta.optim.Adam(model.parameters(), lr=RATE))
     if compiled:
@@ -47,14 +48,27 @@ def exact_pytorch():
     return torch
 
 
-def _in_pytorch(workload: Workload, device: str, capturable: bool = False, whole: bool = True):
+def _burgers_by_gradients(u, points, along_t, along_x):
+    """Return `burgers_loss` by reverse mode, which eager PyTorch runs thrice as fast as `jvp`."""
+    from torch.autograd import grad
+
+    points = points.detach().requires_grad_()
+    value = u(points)
+    (first,) = grad(value.sum(), points, create_graph=True)
+    (second,) = grad(first, points, along_x, create_graph=True)
+    return ((first[:, 0] + value[:, 0] * first[:, 1] - VISCOSITY * second[:, 1]) ** 2).mean()
+
+
+def _in_pytorch(workload: Workload, device: str, compiled=False, capturable=False, whole_lstm=True):
     torch = exact_pytorch()
 
     def put(array):
         return torch.from_numpy(array).to(device)
 
     split = partial(torch.chunk, dim=-1)
-    dialect = models.Dialect(torch.nn, put, split, torch.func.jvp, whole_lstm=whole)
+    # `torch.compile` has no double backward.
+    burgers = partial(burgers_loss, torch.func.jvp) if compiled else _burgers_by_gradients
+    dialect = models.Dialect(torch.nn, put, split, burgers, whole_lstm)
     model, loss_of = models.build(dialect, workload)
     parameters = model.to(device).parameters()
     opt = torch.optim.Adam(parameters, lr=RATE, fused=True, capturable=capturable)
@@ -62,7 +76,7 @@ def _in_pytorch(workload: Workload, device: str, capturable: bool = False, whole
 
 
 def pytorch(workload: Workload, device: str, compiled: bool, whole_lstm: bool = True):
-    torch, _, loss_of, opt, put = _in_pytorch(workload, device, whole=whole_lstm)
+    torch, _, loss_of, opt, put = _in_pytorch(workload, device, compiled, whole_lstm=whole_lstm)
     train = _training(torch.compile(loss_of) if compiled else loss_of, opt)
     return (lambda *batch: train(*batch).item()), put
 

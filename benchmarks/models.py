@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
-from workloads import Workload, burgers_loss, cell_shapes, directions, features, runge_kutta
+from workloads import Workload, cell_shapes, directions, features, runge_kutta
 
 
 class Dialect(NamedTuple):
@@ -20,7 +20,8 @@ class Dialect(NamedTuple):
     """Makes a tensor on the device from a NumPy array."""
     split: Callable
     """`split(x, count)` gives equal parts of the last axis."""
-    jvp: Callable
+    burgers: Callable
+    """`burgers(u, points, along_t, along_x)` gives the mean squared residual."""
     whole_lstm: bool
     """Whether `nn.LSTM` takes the place of the cell that is written out by hand."""
 
@@ -127,7 +128,7 @@ def _transformer(lib, batch, blocks, width, heads, hidden, length, vocabulary):
 def _pinn(lib, batch, widths):
     layers = _stack(lib.nn, widths, lib.nn.Tanh)
     along_t, along_x = map(lib.put, directions(batch))
-    return {"layers": layers}, lambda p: burgers_loss(lib.jvp, layers, p, along_t, along_x)
+    return {"layers": layers}, lambda p: lib.burgers(layers, p, along_t, along_x)
 
 
 def _ode(lib, batch, widths, steps):
