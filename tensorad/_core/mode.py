@@ -94,8 +94,10 @@ current_mode: Callable[[], Mode] = _mode.get
 
 def run_rule(subject: Node | Op, rule: Callable[..., Any], *args: Any) -> Any:
     """Return `rule(*args)`, letting the readers know that its ops are a derivative rule's."""
+    if not (readers := current_mode().readers):
+        return rule(*args)
     call: Callable[[], Any] = partial(rule, *args)
-    for reader in current_mode().readers:
+    for reader in readers:
         call = partial(reader.run_rule, subject, call)
     return call()
 

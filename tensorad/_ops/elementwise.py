@@ -138,7 +138,7 @@ arctan2 = elementwise(
 )
 sinh = elementwise("sinh", "sinh{f}({x})", [lambda x: cosh(x)])
 cosh: Function = elementwise("cosh", "cosh{f}({x})", [lambda x: sinh(x)])
-tanh = elementwise("tanh", "ta_tanh{f}({x})", [lambda out: 1 - out * out])
+tanh = elementwise("tanh", "ta_tanh{f}({x})", [lambda out: _tanh_slope(out)])
 arcsinh = elementwise(
     "arcsinh",
     "asinh{f}({x})",
@@ -152,6 +152,21 @@ arccosh = elementwise(
     on_complex=lambda g, x, out: scale(g, 1 / sinh(out)),
 )
 arctanh = elementwise("arctanh", "atanh{f}({x})", [lambda x: 1 / ((1 - x) * (1 + x))])
+
+
+def _tanh_slope(out: Any) -> Any:
+    """Return `1 - out * out`: as one op if it will be differentiated, which halves that work."""
+    is_differentiated = isinstance(out, Tensor) and out._has_derivative()
+    return one_minus_square(out) if is_differentiated else 1 - out * out
+
+
+one_minus_square = Elementwise(
+    "one_minus_square",
+    "1 - {x} * {x}",
+    [lambda x: -2 * x],
+    lambda xp, x, out: xp.subtract(1, xp.multiply(x, x, out=out), out=out),
+    np.positive,
+)
 
 
 def _sinc(xp: Any, x: Any, out: Any) -> None:

@@ -181,11 +181,21 @@ class Elementwise(Op):
         return self._loop(dtypes)[:-1]
 
     def infer(self, *operands: Any, **params: Any) -> Spec:
-        first = operands[0]
-        if type(first) is _ndarray and len(operands) == 1:
-            return first.shape, self._loop((first.dtype,))[-1]
-        shape = broadcast_shapes(self.name, [getattr(x, "shape", ()) for x in operands])
+        shape = broadcast_shapes(self.name, [shape_of(operand) for operand in operands])
         return shape, self._loop(promotion_types(operands))[-1]
+
+    def _alike(self, operands: Sequence[Any]) -> Spec | None:
+        """Return what `infer` would, but sooner, if the operands are NumPy arrays of one shape."""
+        shape, dtypes = None, []
+        for operand in operands:
+            if type(operand) is _ndarray and (shape is None or shape == operand.shape):
+                shape = operand.shape
+                dtypes.append(operand.dtype)
+            elif type(operand) in PYTHON_SCALARS:
+                dtypes.append(type(operand))
+            else:
+                return None
+        return shape or (), self._loop(tuple(dtypes))[-1]
 
     def compute(self, backend: Backend, out: Array, *operands: Any, **params: Any) -> None:
         if self._function is not None:
@@ -208,7 +218,8 @@ class Elementwise(Op):
                     self.infer(*operands)  # raises the clearer error, if it is about shapes
                     raise
                 return out if type(out) is _ndarray else np.asarray(out)
-        out = backend.empty(*self.infer(*operands, **params))
+        shape, dtype = (not params and self._alike(operands)) or self.infer(*operands, **params)
+        out = backend.empty(shape, dtype)
         self.compute(backend, out, *operands, **params)
         return out
 
@@ -273,7 +284,7 @@ def _times_partial(g: Any, partial: Any, reads: Sequence[int], saved: Any, node:
         part = g * factor
         mend_zero_products(np, g, factor, part)
         return part
-    return scale(g, factor)
+    return scale.evaluate(CPU, g, factor) if is_raw else scale(g, factor)
 
 
 def _are_like(g: Array, values: Sequence[Any]) -> bool:
@@ -371,7 +382,7 @@ class _Scale(Elementwise):
 def mend_zero_products(xp: Any, x: Any, y: Any, out: Array) -> None:
     """Turn `out`, which holds `x * y`, into `scale(x, y)`."""
     if xp is np:  # look for a NaN first, which on a GPU would cost a synchronisation
-        probe = np.vdot(out, out) if out.size <= 8192 else out.min()
+        probe = np.vdot(out, out) if out.size <= 8192 else np.minimum.reduce(out, None)
         if probe == probe:
             return
     xp.copyto(out, 0, where=xp.isnan(out) & ((x == 0) | (y == 0)))

@@ -85,6 +85,12 @@ def _peak_numpy(x: Array, axes: Shape) -> Array:
     return np.maximum.reduce(x, axes, keepdims=True, initial=-np.inf)
 
 
+def _row_sums(x: Array) -> Array:
+    if x.shape[-1] > 256:  # only a long row repays pairwise summation, which is slow to start
+        return np.add.reduce(x, -1, keepdims=True)
+    return np.einsum("...i->...", x)[..., None]
+
+
 @_quietly
 def _softmax_numpy(x: Array, axes: Shape) -> Array:
     out = np.subtract(x, _peak_numpy(x, axes), empty_like(x))
@@ -109,7 +115,7 @@ def _masked_softmax_numpy(scores: Array, *mask: Array, causal: bool) -> Array:
         x = np.fmin(x, np.where(_is_earlier(x), nan, lowest), out)
     peak = np.maximum.reduce(x, -1, keepdims=True, initial=np.finfo(x.dtype).min)
     np.exp(np.subtract(x, peak, out), out)
-    sums = np.add.reduce(out, -1, keepdims=True)  # 0 for a hidden row, and else at least 1
+    sums = _row_sums(out)  # 0 for a hidden row, and else at least 1
     return np.divide(out, np.maximum(sums, 1), out)
 
 

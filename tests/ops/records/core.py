@@ -8,6 +8,7 @@ import tensorad as ta
 import tensorad.nn.functional as F
 from tensorad._backend.cpu import CPU
 from tensorad._ops.creation import transfer
+from tensorad._ops.elementwise import one_minus_square
 from tensorad._ops.pointwise import scale
 from tests.ops.record import (
     ANY_SHAPE,
@@ -69,6 +70,7 @@ ELEMENTWISE = [
     call("clip", MATRIX, 2, 1000, options={"dtypes": REALS}),
     call("clip", [[(3, 4), (4,), (3, 1)]], options={"dtypes": REALS}),
     Record("relu", F.relu, lambda x: np.maximum(x, 0), ANY_SHAPE, FLOATS + INTEGERS[:-1]),
+    Record("one_minus_square", one_minus_square, lambda x: 1 - x * x, ANY_SHAPE, FLOATS),
     Record("scale", scale, lambda x, y: np.where((x == 0) | (y == 0), 0, x * y), PAIRS, FLOATS),
 ]
 
