@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import cycle, islice
 from math import isclose, isfinite
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 
 from contest import Entrant
 from engines import ENGINES, OURS
@@ -43,6 +43,15 @@ def _busy_process():
             process.kill()
 
 
+def _come_to_rest() -> None:
+    """Wait until this process's threads stop spinning, or they would slow the next engine."""
+    for _ in range(50):
+        used = process_time()
+        sleep(0.01)
+        if process_time() - used < 0.001:
+            return
+
+
 def _be_engine(workload: dict, engine: str, device: str, busy: bool) -> None:
     workload = Workload(**workload)
     step, put = ENGINES[engine](workload, device)
@@ -60,13 +69,15 @@ def _be_engine(workload: dict, engine: str, device: str, busy: bool) -> None:
         return elapsed / count
 
     def turn() -> dict:
-        seconds_a_step()  # warms up, and outlasts the spinning threads of the engine before
+        seconds_a_step()  # wakes the threads and warms the caches
         found = {"step_ms": 1e3 * seconds_a_step()}
         if busy:
             with _busy_process():
                 found["busy_ms"] = 1e3 * seconds_a_step(4 * TURN_SECONDS)  # many time slices
+        _come_to_rest()
         return found | {"peak_mb": peak_mb(), "gained_mb": peak_mb() - idle_mb}
 
+    _come_to_rest()
     serve({"losses": losses, "first_three_s": first_three_s}, turn)
 
 
