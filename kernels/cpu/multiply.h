@@ -189,7 +189,7 @@ APART void cover_packed(const product *x) {
  * the caches, so packing them pays sooner. */
 APART void by_tiles(const product *x) {
     const i64 depth = x->terms * x->k, gap = (x->b_row < 0 ? -x->b_row : x->b_row) * sizeof(real);
-    const i64 few_rows = gap > 1024 ? HEIGHT : 4 * HEIGHT;
+    const i64 few_rows = gap > 1024 ? 8 : 24;
     const int packs = x->b_col != 1 || (x->m > few_rows && depth * gap > 16 << 10);
     if (!packs && x->n >= LANES && depth * x->n <= BLOCK) return cover(x, 0);
     i64 most = BLOCK / DEPTH;
@@ -295,11 +295,4 @@ APART void multiply_by(method how, const product *x) {
             if (t || at) piece.start = x->c;
             how.run(&piece);
         }
-}
-
-/* c = a b, or c += a b if `adds`, for a of m by k and b of k by n. The rows of c are contiguous. */
-void ta_multiply(i64 m, i64 n, i64 k, const real *a, i64 a_row, i64 a_col, const real *b, i64 b_row,
-                 i64 b_col, real *c, i64 c_row, int adds) {
-    product x = {m, n, k, 1, &a, 0, a_row, a_col, &b, 0, b_row, b_col, adds ? c : 0, c, c_row, 1};
-    multiply_by(choose(&x), &x);
 }

@@ -33,10 +33,10 @@ class _MatmulSum(Op):
     """
 
     def infer(self, *operands: Any, transposed: bool) -> Spec:
-        return matmul_op.infer(*operands[:2], transposed=transposed)
+        return matmul_op.infer(operands[0], operands[1], transposed)
 
     def compute(self, backend: Backend, out: Array, *operands: Array, transposed: bool) -> None:
-        matmul_op.compute(backend, out, *operands[:2], transposed=transposed)
+        matmul_op.compute(backend, out, operands[0], operands[1], transposed)
         for a, b in zip(operands[2::2], operands[3::2]):
             np.add(out, matmul_op.evaluate(backend, a, b, transposed=transposed), out)
         if len(operands) % 2:
