@@ -214,7 +214,7 @@ INLINED quad folded(vector x) {
  * are contiguous, and at least a vector long. Their last vector overlaps, and is masked. */
 APART void by_dots(const product *x) {
     typedef __typeof__((vector){0} < (vector){0}) mask;
-    const i64 k = x->k, m = x->m, n = x->n, last = k - LANES;
+    const i64 k = x->k, m = x->m, n = x->n, c_row = x->c_row, c_col = x->c_col, last = k - LANES;
     vector lanes;
     EACH(lane, LANES) lanes[lane] = lane;
     const mask is_new = lanes >= (real)(LANES - k % LANES);
@@ -236,15 +236,13 @@ APART void by_dots(const product *x) {
                 turn(block);
                 totals[col] = (block[0] + block[1]) + (block[2] + block[3]);
             }
-            const quad pairs[2] = {PICK(totals[0], totals[1], 0, 4, 1, 5),
-                                   PICK(totals[0], totals[1], 2, 6, 3, 7)};
-            const int is_run = !x->start && i + 4 <= m && x->c_row == n;
-            if (is_run && n == 1)
-                *(quad *)(x->c + i) = totals[0];
-            else if (is_run && n == 2 && x->c_col == 1)
-                EACH(half, 2) ((quad *)(x->c + 2 * i))[half] = pairs[half];
-            else
-                store(x, i, j, least(4, m - i), least(2, n - j), (const real *)pairs, 2);
+            if (!x->start && i + 4 <= m) {
+                real *c = x->c + i * c_row + j * c_col;
+                EACH(col, 2) if (j + col < n)
+                    EACH(row, 4) c[row * c_row + col * c_col] = totals[col][row];
+            } else
+                for (i64 col = 0; col < least(2, n - j); col++)
+                    store(x, i, j + col, least(4, m - i), 1, (const real *)&totals[col], 1);
         }
 }
 
@@ -278,8 +276,10 @@ APART method choose(product *x) {
     }
     if (x->m <= 2 && x->b_col == 1 && x->k * x->n > 2 * BLOCK && x->n >= 16 * WIDTH)
         return (method){by_tiles, 1, 8}; /* b is read once, so best along its rows */
-    const int are_deep = x->terms > 1 && x->terms * x->k > DEPTH;
-    return (method){by_tiles, are_deep ? (x->k < DEPTH ? DEPTH / x->k : 1) : MOST_TERMS, DEPTH};
+    /* A transposed a takes a cache line for each step, and the next tile down needs it again. */
+    const i64 depth = x->a_col == 1 ? DEPTH : DEPTH / 2;
+    const int are_deep = x->terms > 1 && x->terms * x->k > depth;
+    return (method){by_tiles, are_deep ? (x->k < depth ? depth / x->k : 1) : MOST_TERMS, depth};
 }
 
 /* Do a product in pieces that the method takes. The pieces of k are alike, so none is short. */
