@@ -17,7 +17,7 @@ from tensorad._compiler.schedule import Band, Cut, Schedule, Step
 from tensorad._compiler.splits import ENOUGH_PARTS, Split, splits, turns, work
 from tensorad._core.node import Node, nbytes
 from tensorad._ops.matmul import matmul_op
-from tensorad._ops.reduction import sum_op
+from tensorad._ops.reduction import Reduction, sum_op
 
 LEAST_WORK = 600_000  # in the units of `work`; about 15 microseconds
 LEAST_TURNS = 4096  # a smaller step neither begins a band nor ends one
@@ -25,6 +25,7 @@ LEAST_TURNS = 4096  # a smaller step neither begins a band nor ends one
 _PART_BYTES = 16 << 10  # of the largest value; a part's live values then fit a core's own cache
 _MOST_PARTS = 1024
 _WIDE_WORK = 16 * LEAST_WORK  # enough for many threads
+_SLIGHT_WORK = LEAST_WORK // 16  # a sum this small, as of a bias in a loop, waits for the end
 _MOST_STEPS = 512
 _MOST_HELD = 16 << 20  # bytes that the steps which wait for a band's end may keep alive
 _VECTOR = 16  # elements
@@ -143,7 +144,8 @@ class _Forming:
             self.join(step, way)
             return True
         depends = reads & self._written or any(buffer in self._by_rows for buffer in writes)
-        if turns(step) >= LEAST_TURNS and (ways or is_blocked or not depends):
+        is_slight = isinstance(step.nodes[-1].op, Reduction) and work(step) < _SLIGHT_WORK
+        if turns(step) >= LEAST_TURNS and not is_slight and (ways or is_blocked or not depends):
             return False
         if not (is_blocked or depends or self.writes_state(step)):
             self._plan.steps.append(step)

@@ -19,7 +19,7 @@ from tensorad._ops.views import view
 _MOST_AHEAD_ON_CPU, _MOST_AHEAD = 256 << 10, 16 << 20
 
 _NARROW = 4  # up to this many columns, `kernels/cpu/multiply.h` takes dot products
-_FEW_ROWS = 64  # for more, packing the matrix anew costs a product little
+_FEW_ROWS = 255  # for more, packing the matrix anew costs a product little
 _LEAST_SHARERS = 8  # the copy is a plain loop, which costs as much as packing several times
 
 

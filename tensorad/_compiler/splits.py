@@ -24,6 +24,7 @@ _FEWEST_FOLDED = 32  # values for each element of a partial result
 _LONGEST_FOLD = 4096  # turns of an outer loop that a float32 sum may take in one run
 _LARGEST_WEIGHT = 128 << 10  # bytes; every part reads a product's undivided operand again
 _FEWEST_ROWS = 64  # of a product's part, to repay the packing of that operand
+_TILE_ROWS = 4  # a short product needs no more, unless it must transpose that operand
 _SMALL_PRODUCT = 2_000_000  # multiplications; left whole, it would not keep many threads busy
 
 _CALL = re.compile(r"(?<!scale\{f\})(?<=[\w}])\(")
@@ -116,7 +117,9 @@ def _of_product(node: Node) -> Iterator[Split]:
     else:
         choices = [(len(shape) - 1, min(k // _FEWEST_ROWS, k * (m + n) // (2 * m * n)))]
         if n * k * node.dtype.itemsize <= _LARGEST_WEIGHT:
-            choices.insert(m < k, (len(stack), m // _FEWEST_ROWS))
+            is_read_in_place = b_steps[0] == 1 and m < ENOUGH_PARTS // 2 * _FEWEST_ROWS
+            rows = _TILE_ROWS if is_read_in_place else _FEWEST_ROWS
+            choices.insert(m < k, (len(stack), m // rows))
     fewest = ENOUGH_PARTS // 2 if prod(shape) <= _SMALL_PRODUCT else 2 * ENOUGH_PARTS
     yield from (Split(layouts, axis, most) for axis, most in choices if most >= fewest)
 

@@ -124,3 +124,19 @@ def test_parts_of_a_stacked_product_and_a_weight_turned_once(backend, poisoned_p
     arrays = integers((3, 9, 19)), integers((19, 19)), integers((19, 2))
     assert names(f, *arrays).count("copy") == 3
     check(f, *arrays, backend=backend)
+
+
+def test_threads_take_a_small_batch_through_many_turns_of_a_loop(c_compiler, poisoned_pool):
+    def loss(w, bias, h):
+        for _ in range(12):
+            h = ta.tanh(h @ w.T + bias)
+        return h.sum()
+
+    rng, gradient = np.random.default_rng(0), ta.grad(loss, argnums=(0, 1))
+    arrays = rng.normal(size=(96, 96)) / 10, rng.normal(size=96), rng.normal(size=(47, 96))
+    steps = [s for s in program(gradient, *arrays).steps if s.nodes[-1].op.name == "matmul"]
+    assert len(steps) == 23
+    assert all(step.cut for step in steps)
+    assert len({step.cut.band for step in steps}) <= 8
+    for ours, theirs in zip(replayed(gradient, *arrays), gradient(*arrays), strict=True):
+        np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), rtol=1e-9, atol=1e-12)
