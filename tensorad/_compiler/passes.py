@@ -19,6 +19,7 @@ from tensorad._compiler.shared_weights import stack_products, turn_weights
 from tensorad._compiler.simplify import is_small_view, simplify
 from tensorad._compiler.tape import CONSTANT, INPUT, Builder, Tape, rewrite
 from tensorad._compiler.thin_products import expand_thin_products
+from tensorad._compiler.transposes import absorb_transposes
 from tensorad._core.mode import switch
 from tensorad._core.node import PICK, Node
 from tensorad._core.op import Op, Spec
@@ -169,6 +170,7 @@ PASSES: list[Callable[[Tape], Tape]] = [
     merge_duplicates,
     shrink_pooled_gradients,
     drop_dead,
+    absorb_transposes,
     stack_products,
     turn_weights,
     sum_products,

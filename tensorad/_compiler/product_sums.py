@@ -6,7 +6,6 @@ is written out and read back. Together they are one product with a long inner ax
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.schedule import operand
-from tensorad._compiler.tape import Builder, Tape, rewrite
+from tensorad._compiler.tape import Builder, Tape, count_uses, rewrite
 from tensorad._core.node import Node, nbytes
 from tensorad._core.op import OPS, Op, Spec
 from tensorad._ops.matmul import matmul_op
@@ -84,7 +83,7 @@ def sum_products(tape: Tape) -> Tape:
     add, short = OPS["add"], set(filter(_is_short, tape.nodes))
     if not any(node.op is add and not short.isdisjoint(node.inputs) for node in tape.nodes):
         return tape
-    uses = Counter([*tape.outputs, *[source for node in tape.nodes for source in node.inputs]])
+    uses = count_uses(tape)
 
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         for side in (1, 0) if node.op is add else ():

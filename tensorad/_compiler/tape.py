@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -122,6 +123,11 @@ def rewrite(tape: Tape, rule: Rule) -> Tape:
     for node in tape.nodes:
         new[node] = rule(builder, node, tuple([new[source] for source in node.inputs]))
     return Tape(builder.nodes, [new[n] for n in tape.inputs], [new[n] for n in tape.outputs])
+
+
+def count_uses(tape: Tape) -> Counter[Node]:
+    """Return how often each node is an operand or an output."""
+    return Counter([*tape.outputs, *[source for node in tape.nodes for source in node.inputs]])
 
 
 def validate(tape: Tape) -> None:

@@ -67,6 +67,17 @@ def test_a_product_that_is_used_twice_is_computed_once():
     assert (found.count("matmul"), found.count("matmul_sum")) == (1, 1)
 
 
+def test_a_product_that_is_read_only_transposed_is_computed_so(backend):
+    def f(a, b):
+        both = a[1:] @ b
+        return (a @ b).T + 1, (a @ b[::-1, :6].T).T + 1, both.T + 1, both
+
+    arrays = integers((5, 6)), integers((6, 7))
+    sums = [node for node in ta.record(f, *arrays).optimize() if node.op.name == "add"]
+    assert [node.inputs[0].op.name for node in sums] == ["matmul", "matmul", "view"]
+    check(f, *arrays, backend=backend)
+
+
 def test_a_factor_is_read_before_it_is_overwritten(backend):
     def f(x, w):
         x, total, ahead = x.copy(), 0, []
@@ -129,11 +140,12 @@ def test_parts_of_a_stacked_product_and_a_weight_turned_once(backend, poisoned_p
 def test_threads_take_a_small_batch_through_many_turns_of_a_loop(c_compiler, poisoned_pool):
     def loss(w, bias, h):
         for _ in range(12):
-            h = ta.tanh(h @ w.T + bias)
+            gates = h @ w.T + bias
+            h = ta.tanh(gates[:, :64]) * ta.tanh(gates[:, 64:])
         return h.sum()
 
     rng, gradient = np.random.default_rng(0), ta.grad(loss, argnums=(0, 1))
-    arrays = rng.normal(size=(96, 96)) / 10, rng.normal(size=96), rng.normal(size=(47, 96))
+    arrays = rng.normal(size=(128, 64)) / 8, rng.normal(size=128), rng.normal(size=(35, 64))
     steps = [s for s in program(gradient, *arrays).steps if s.nodes[-1].op.name == "matmul"]
     assert len(steps) == 23
     assert all(step.cut for step in steps)
