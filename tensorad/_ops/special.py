@@ -154,10 +154,15 @@ def _expit(xp: Any, x: Any, out: Array) -> None:
         _evaluate("expit", xp, x, out=out)
 
 
+def _expit_slope(x: Any, out: Any) -> Any:
+    """`1 - out` would cancel. Raw arrays are not differentiated, so `exp` may overflow for them."""
+    return out / (np.exp(x) + 1) if type(x) is np.ndarray else out * expit(-x)
+
+
 expit: Elementwise = _Expit(
     "expit",
     "1 / (1 + ta_exp{f}(-{x}))",
-    [lambda x, out: out * expit(-x)],
+    [_expit_slope],
     _expit,
     lambda x: (x, x) if x in _LOGISTIC else _scipy_loop("expit", x),
 )

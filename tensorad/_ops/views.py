@@ -7,6 +7,7 @@ covers, never the whole root, forward and backward.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -21,6 +22,8 @@ from tensorad._core.registry import hook
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.families import Linear, filled, padded, repeated
 from tensorad._ops.pointwise import copy, fit, summed
+
+_storage_order = lru_cache(maxsize=1024)(Layout.storage_order)
 
 
 class _View(Linear):
@@ -41,7 +44,7 @@ class _View(Linear):
             axes = tuple(axis for axis, stride in enumerate(layout.strides) if stride == 0)
             g = summed(g, axes, keepdims=True)
             layout = layout._replace(shape=g.shape)
-        order = layout.storage_order(prod(shape))
+        order = _storage_order(layout, prod(shape))
         if order is None:
             return [Patch(add_view, (g,), {"layout": layout})]
         if order != sorted(order):

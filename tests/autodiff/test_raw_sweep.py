@@ -70,3 +70,15 @@ def test_a_sigmoid_does_not_wait_for_scipy():
     code = "import sys, tensorad as ta; ta.grad(ta.nn.functional.sigmoid)(1.0); print(*sys.modules)"
     root = Path(__file__).parents[2]
     assert "scipy" not in subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gelus_slope_from_its_value_holds_where_the_quotient_fails(dtype):
+    info = np.finfo(dtype)
+    x = (3 * X).astype(dtype).ravel()
+    x[-8:] = 0, info.smallest_subnormal, -info.tiny, -40, -info.max, info.max, -np.inf, np.inf
+    near = np.clip(x.astype(np.float64), -40, 40)
+    expected = scipy.special.ndtr(near) + near * np.exp(-near * near / 2) / np.sqrt(2 * np.pi)
+    leaf = ta.tensor(np.append(x, x[:1] * np.nan), requires_grad=True)
+    ta.nn.functional.gelu(leaf).backward(np.arange(leaf.size) < x.size)
+    np.testing.assert_allclose(leaf.grad.numpy(), [*expected, 0], rtol=0, atol=4 * info.eps)

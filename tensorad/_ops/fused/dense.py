@@ -184,6 +184,21 @@ class _Gated(_BiasActivation):
         return range(len(tracked))
 
 
+class _Gelu(_Gated):
+    """GELU on the CPU, which keeps its result too: that spares the raw pullback the gate."""
+
+    def saves(self, tracked: tuple[Node | None, ...]) -> Sequence[int]:
+        return 0, OUTPUT
+
+    def pullback(self, node: Node, g: Any, inputs: Sequence[Any], saved: Any) -> list[Any]:
+        if type(g) is np.ndarray:
+            return [gates.gelu_adjoint_numpy(g, saved[0], saved[OUTPUT])]
+        return super().pullback(node, g, inputs, saved)
+
+    def pushforward(self, node: Node, tangents: Sequence[Any], saved: Any) -> Any:
+        return scale(tangents[0], _slope(saved[0], **node.params))
+
+
 def _like_first(x: Array, *others: Array, activation: str) -> Spec:
     return x.shape, x.dtype
 
@@ -203,6 +218,13 @@ gated = _Gated("gated", _activation, _like_first, _gated_numpy, _activation_cuda
 gated_adjoint = Fused(
     "gated_adjoint", _gated_adjoint, _like_first, _gated_adjoint_numpy, _gated_adjoint_cuda
 )
+_gelu = _Gelu("gelu", _activation, _like_first, _gated_numpy, _activation_cuda)
+
+
+def activated(x: Tensor, activation: str) -> Tensor:
+    """Return one of the `GATED` activations of a floating `x`."""
+    keeps_result = activation == "gelu" and x.itemsize > 2 and x._backend is CPU
+    return (_gelu if keeps_result else gated)(x, activation=activation)
 
 
 class _Dense(Op):

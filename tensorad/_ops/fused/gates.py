@@ -17,7 +17,7 @@ from tensorad._backend.protocol import Array, Backend
 from tensorad._ops.elementwise import exp, select
 from tensorad._ops.fused.base import empty_like
 from tensorad._ops.kinks import clamp
-from tensorad._ops.pointwise import Elementwise, cast
+from tensorad._ops.pointwise import Elementwise, cast, mend_zero_products
 from tensorad._ops.special import expit, ndtr
 
 SATURATED = 1000.0
@@ -71,10 +71,20 @@ def _gate_numpy(activation: str, x: Array, out: Array) -> Array:
     return np.divide(1, np.add(_odds_against(activation, x, out), 1, out), out)
 
 
-def _blocks(x: Array, out: Array) -> Iterator[tuple[Array, Array]]:
-    source, target = CPU.contiguous(x).reshape(-1), out.reshape(-1)
-    for start in range(0, x.size, _BLOCK):
-        yield source[start : start + _BLOCK], target[start : start + _BLOCK]
+def _blocks(*arrays: Array) -> Iterator[list[Array]]:
+    """Go over arrays of one shape. One that is written to must be C-ordered."""
+    rows = [CPU.contiguous(array).reshape(-1) for array in arrays]
+    for start in range(0, rows[0].size, _BLOCK):
+        yield [row[start : start + _BLOCK] for row in rows]
+
+
+def _density_times(x: Array, squared: Array) -> Array:
+    """Turn `squared`, which holds `x * x`, into `x` times the normal density."""
+    squared *= -0.5
+    np.exp(squared, squared)
+    squared *= x
+    squared *= _PEAK
+    return squared
 
 
 def gated_numpy(x: Array, activation: str) -> Array:
@@ -94,11 +104,7 @@ def gated_slope_numpy(x: Array, activation: str) -> Array:
         for block, out in _blocks(x, result):
             inner = block.clip(-SATURATED, SATURATED)
             if activation == "gelu":
-                rise = inner * inner
-                rise *= -0.5
-                np.exp(rise, rise)
-                rise *= inner
-                rise *= _PEAK
+                rise = _density_times(inner, inner * inner)
                 _gate_numpy(activation, inner, out)
             else:
                 rise = _polynomial_numpy(
@@ -108,6 +114,21 @@ def gated_slope_numpy(x: Array, activation: str) -> Array:
                 rise /= np.add(np.divide(1, odds, inner), 1, inner)  # 1 - gate would cancel
                 rise *= np.divide(1, np.add(odds, 1, out), out)
             out += rise
+    return result
+
+
+def gelu_adjoint_numpy(g: Array, x: Array, value: Array) -> Array:
+    """Return the cotangent of `x`, given its GELU, from which one division recovers the gate."""
+    result = empty_like(x)
+    for part, block, known, out in _blocks(g, x, value, result):
+        squared = block * block
+        is_usual = squared.min() > 0 and squared.max() < np.inf
+        unusual = None if is_usual else ~((squared > 0) & (squared < np.inf))
+        slope = _density_times(block, squared)
+        slope += np.divide(known, block, out)
+        if unusual is not None:
+            slope[unusual] = gated_slope_numpy(block[unusual], "gelu")
+        mend_zero_products(np, part, slope, np.multiply(part, slope, out))
     return result
 
 

@@ -15,7 +15,7 @@ from tensorad._core.tensor import Tensor
 from tensorad._ops import elementwise, tails
 from tensorad._ops.creation import as_tensor
 from tensorad._ops.elementwise import expm1, select
-from tensorad._ops.fused.dense import gated
+from tensorad._ops.fused.dense import activated
 from tensorad._ops.fused.gates import gating
 from tensorad._ops.kinks import clamp, negative_part
 from tensorad._ops.pointwise import cast, scale
@@ -225,12 +225,12 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     tensor([-0.15865525,  0.        ,  1.95449974])
     """
     form = gelu_form("gelu", approximate)
-    return _mapped("gelu", lambda x: apply(gated, x, activation=form), input)
+    return _mapped("gelu", lambda x: activated(x, form), input)
 
 
 def silu(input: Any, inplace: bool = False) -> Tensor:
     """Return `input * sigmoid(input)`."""
-    return _mapped("silu", lambda x: apply(gated, x, activation="silu"), input, inplace)
+    return _mapped("silu", lambda x: activated(x, "silu"), input, inplace)
 
 
 def _mish(x: Tensor) -> Any:

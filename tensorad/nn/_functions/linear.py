@@ -10,7 +10,7 @@ from tensorad._core.dispatch import apply, common_backend
 from tensorad._core.tensor import Tensor
 from tensorad._ops import elementwise
 from tensorad._ops.creation import as_tensor
-from tensorad._ops.fused.dense import GATED, affine, dense, gated
+from tensorad._ops.fused.dense import GATED, activated, affine, dense
 from tensorad._ops.matmul import times_matrix
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import reshaped
@@ -55,7 +55,7 @@ def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None)
         result = times_matrix(x, weight, transposed=True)
         result = result if bias is None else result + bias
         if activation in GATED:
-            return apply(gated, result, activation=activation)
+            return activated(result, activation)
         return getattr(elementwise, activation)(result) if activation else result
     if rows.ndim != 2:
         flat = reshaped(x, (prod(rows.shape[:-1]), rows.shape[-1]))
@@ -64,5 +64,5 @@ def activated_linear(input: Any, weight: Any, bias: Any, activation: str | None)
     if x._backend is not CPU:
         return dense.composite(x, weight, bias, activation)
     if activation in GATED:
-        return apply(gated, apply(affine, x, weight, bias, activation=None), activation=activation)
+        return activated(apply(affine, x, weight, bias, activation=None), activation)
     return apply(dense if activation else affine, x, weight, bias, activation=activation)
