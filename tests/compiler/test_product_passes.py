@@ -152,3 +152,16 @@ def test_threads_take_a_small_batch_through_many_turns_of_a_loop(c_compiler, poi
     assert len({step.cut.band for step in steps}) <= 8
     for ours, theirs in zip(replayed(gradient, *arrays), gradient(*arrays), strict=True):
         np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.emulated
+def test_the_passes_that_serve_cuda_too(emulated_cuda):
+    def f(x, w):
+        stacked = [part @ w for t in range(3) for part in (x[t], x[:, t])]
+        return [p + 1 for p in (*stacked, (x[0] @ w[::-1]).T, x[1, :, :2] @ w[:2])]
+
+    arrays = integers((3, 3, 4)), integers((4, 9))
+    tensors = [ta.tensor(array, device="cuda") for array in arrays]
+    assert names(f, *tensors).count("matmul") == 3
+    for ours, theirs in zip(replayed(f, *tensors), f(*arrays), strict=True):
+        np.testing.assert_array_equal(ours.to("cpu").numpy(), theirs, strict=True)
