@@ -8,11 +8,10 @@ import os
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 
 _UNBOUNDED = 2**31 - 1
-_MEMBERSHIPS = Path("/proc/self/cgroup")
-_GROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = "/proc/self/cgroup"
+_GROUPS = "/sys/fs/cgroup"
 
 _chosen: int | None = None
 
@@ -25,13 +24,15 @@ def _usable_cores() -> int:
 
 def _quota() -> int:
     """Return how many cores' time this process's control groups allow, rounded up."""
-    own = Path()
+    from pathlib import Path  # too slow for `import tensorad`
+
+    own, groups = Path(), Path(_GROUPS)
     with suppress(OSError):
-        for line in os.fsdecode(_MEMBERSHIPS.read_bytes()).splitlines():
+        for line in os.fsdecode(Path(_MEMBERSHIPS).read_bytes()).splitlines():
             if line.startswith("0::/"):
                 own = Path(line.removeprefix("0::/"))
-    places = [[_GROUPS / "cpu/cpu.cfs_quota_us", _GROUPS / "cpu/cpu.cfs_period_us"]]  # version 1
-    places += [[_GROUPS / group / "cpu.max"] for group in (own, *own.parents)]
+    places = [[groups / "cpu/cpu.cfs_quota_us", groups / "cpu/cpu.cfs_period_us"]]  # version 1
+    places += [[groups / group / "cpu.max"] for group in (own, *own.parents)]
     cores = _UNBOUNDED
     for files in places:
         with suppress(OSError, ValueError):  # no limit is written as "max" or -1

@@ -1,4 +1,4 @@
-"""`ta.save` and `ta.load`."""
+"""`ta.save` and `ta.load`. The rest of this package is imported when they are first called."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.device import DeviceLike, find_backend
 from tensorad._core.protocols import escape
 from tensorad._core.tensor import wrap
-from tensorad._files.atomic import replace_file
-from tensorad._files.container import BadFile, pack, unpack
-from tensorad._files.trees import decode, encode
 from tensorad._ops.creation import constant
 
 
@@ -58,6 +55,10 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     ...     ta.load(f"{folder}/run.safetensors")
     {'weights': [tensor([1., 1.])], 'epoch': 3}
     """
+    from tensorad._files.atomic import replace_file
+    from tensorad._files.container import pack
+    from tensorad._files.trees import encode
+
     with _using("save", path, "ta.save(tree, path) with a string or a Path") as name:
         replace_file(name, pack(*encode(tree)))
 
@@ -78,6 +79,9 @@ def load(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Any:
     ValueError
         If the file is truncated, damaged, of another format or from a newer release.
     """
+    from tensorad._files.container import BadFile, unpack
+    from tensorad._files.trees import decode
+
     backend = find_backend(device)
     with _using("load", path, "ta.load(path) with a string or a Path") as name:
         try:

@@ -209,11 +209,10 @@ def _on_host(value: Any) -> Any:
 
 def _takes_out(model: Any) -> bool:
     if model in (np.concatenate, np.dot) or isinstance(model, np.ufunc):
-        return True  # these are written in C, and may have no signature
-    try:
-        return "out" in inspect.signature(model).parameters
-    except (TypeError, ValueError):
-        return False
+        return True  # these are written in C
+    code = getattr(inspect.unwrap(model), "__code__", None)  # far quicker than a signature
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    return "out" in arguments
 
 
 def extend(namespace: dict[str, Any]) -> None:
