@@ -6,7 +6,8 @@ import tensorad as ta
 from tensorad._core.registry import FUNCTIONS
 
 OTHER_LAYERS = tuple(
-    f"tensorad.{layer}" for layer in ("_autodiff", "_backend", "_compiler", "_toolbox", "nn")
+    f"tensorad.{layer}"
+    for layer in ("_autodiff", "_backend", "_compiler", "_files", "_toolbox", "nn")
 )
 HEADER = """\
 # Functions

@@ -45,6 +45,7 @@ from tensorad._interop import dlpack as _dlpack
 from tensorad._interop import keywords as _keywords
 from tensorad._interop import standard as _standard
 from tensorad._interop.dlpack import *
+from tensorad._interop.spellings import missing_function as _missing_function
 from tensorad._interop.standard import *
 from tensorad._linalg import *
 from tensorad._ops import creation as _creation
@@ -68,6 +69,8 @@ from tensorad.nn._stateless import functional_call
 del tensorad  # the name that the imports for their hooks left behind
 
 _keywords.extend(globals())
+
+globals()["__getattr__"] = _missing_function  # out of sight of type checkers, which would trust it
 
 __version__ = "0.1.0"
 __array_api_version__ = _standard.VERSIONS[-1]

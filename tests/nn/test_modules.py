@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +167,10 @@ def test_clones_keep_tied_weights_and_are_independent(clone):
 
 def test_linear_layers_are_pytorchs(device):
     check_against_pytorch(lambda nn, F: network(nn), X)
+
+
+def test_the_manual_lists_every_layer_optimizer_and_scheduler():
+    docs = Path(__file__).parents[2] / "docs"
+    text = "".join((docs / page).read_text("utf-8") for page in ("layers.md", "training.md"))
+    names = [*nn.__all__, *nn.utils.__all__, *ta.optim.__all__, *ta.optim.lr_scheduler.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}`", text)] == []
