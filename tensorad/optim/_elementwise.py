@@ -9,12 +9,13 @@ import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64, DType
+from tensorad._compiler.interrupts import write_all
 from tensorad._core.mode import GRAD, RAW, current_mode
 from tensorad._core.protocols import check_like
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import convert, zeros
 from tensorad.optim._groups import CheckedGroup
-from tensorad.optim._optimizer import Optimizer, State
+from tensorad.optim._optimizer import Optimizer, State, is_built_in
 
 
 class _Batch(NamedTuple):
@@ -29,6 +30,16 @@ class _Batch(NamedTuple):
 
 def _spec(key: str, param: Tensor) -> tuple[tuple[int, ...], DType]:
     return ((), FLOAT64) if key == "step" else (param.shape, param.dtype)
+
+
+def _rebind_all(changes: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, value in changes:
+        tensor._rebind(value)
+
+
+def _replace_all(changes: list[tuple[Tensor, Any]]) -> None:
+    for tensor, array in changes:
+        tensor._replace(np.asarray(array))
 
 
 class ElementwiseOptimizer(Optimizer):
@@ -81,17 +92,20 @@ class ElementwiseOptimizer(Optimizer):
         with GRAD[False]:
             batches = [batch for group in self.param_groups for batch in self._batches(group)]
             if current_mode().readers or {batch.rows[0]._backend for batch in batches} != {CPU}:
-                for tensor, value in self._changes(batches, lambda tensors: tensors):
-                    tensor._rebind(value)
+                write_all([_rebind_all], self._changes(batches, lambda tensors: tensors))
             else:  # nothing records the rule, so it runs on raw arrays
                 with RAW:
                     changes = self._changes(batches, lambda ts: list(map(Tensor._value, ts)))
-                for tensor, array in changes:
-                    tensor._replace(np.asarray(array))
+                write_all([_replace_all], changes)
         return loss
 
     def _batches(self, group: Any) -> list[_Batch]:
         """Check a group, bring its state to its parameters, and return what is to be updated."""
+        if type(group) is dict:
+            raise TypeError(
+                f"{type(self).__name__}: param_groups has been given a plain dict. Use "
+                "add_param_group(), or update a group in place."
+            )
         options = group._options
         self._check(options)
         needs = self._needs(options)
@@ -138,7 +152,7 @@ class ElementwiseOptimizer(Optimizer):
     ) -> State:
         saved = {key: value for key, value in saved.items() if value is not None}
         needs, others = self._needs(options), {k: saved[k] for k in saved if k not in self._STATE}
-        if type(self).__module__ == Optimizer.__module__:  # a subclass may have state of its own
+        if is_built_in(self):  # a subclass may have state of its own
             faults += [f"{key} is unexpected" for key in others]
             others = {}
         state = super()._loaded(param, options, others, faults)

@@ -74,6 +74,8 @@ class ParamGroup(MutableMapping[str, Any]):
         """Return the items as a plain dict."""
         return dict(self)
 
+    __copy__ = copy  # the default would share the options
+
     def _is_momentum(self, value: Any) -> bool:
         """Whether a value of "momentum" is meant as one. To a user's rule it may be a switch."""
         return type(value) is not bool and isinstance(value, float | int | np.number | Tensor)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._compiler.interrupts import held_interrupt
 from tensorad._core.node import can_differentiate
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten, unflatten
@@ -18,6 +19,8 @@ from tensorad.nn._module import clear_gradients
 from tensorad.optim._groups import ParamGroup
 
 State = dict[str, Any]
+
+_RECENT = ("maximize", "decoupled_weight_decay")  # options that older PyTorch states lack
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -30,6 +33,20 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 def copied(tree: Any) -> Any:
     """Return a snapshot of a tree."""
     return mapped(lambda value: value.detach() if isinstance(value, Tensor) else copy(value), tree)
+
+
+def is_built_in(instance: object) -> bool:
+    """Whether an optimizer or a scheduler is ours, so that all of its state is known."""
+    return type(instance).__module__.startswith("tensorad.optim")
+
+
+def check_mapping(state_dict: Any) -> None:
+    """Raise unless what is to be loaded is a mapping."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"load_state_dict: got a {type(state_dict).__name__}, expected the dict that "
+            "state_dict() returns."
+        )
 
 
 def refuse_faults(faults: list[str]) -> None:
@@ -141,7 +158,8 @@ class Optimizer:
         states: dict[int, State] = {}
         groups, start = [], 0
         for group in self.param_groups:
-            numbers = list(range(start, start := start + len(group["params"])))
+            numbers = list(range(start, start + len(group["params"])))
+            start += len(numbers)
             groups.append({**group, "params": numbers})
             for number, param in zip(numbers, group["params"]):
                 if state := self._saved(param, group):
@@ -150,6 +168,7 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned, here or in PyTorch: all of it, or nothing."""
+        check_mapping(state_dict)
         refuse_faults(
             [f"it lacks {key!r}" for key in ("state", "param_groups") if key not in state_dict]
         )
@@ -158,7 +177,10 @@ class Optimizer:
         if (saved_sizes := [len(group.get("params", ())) for group in saved_groups]) != sizes:
             refuse_faults([f"it has groups of {saved_sizes} parameters, expected {sizes}"])
         groups, states, faults = [], {}, []
+        # These tell another optimizer's state, even if that has only a rate to give.
+        required = [key for key in self.defaults if key not in _RECENT and is_built_in(self)]
         for index, (own, given) in enumerate(zip(self.param_groups, saved_groups)):
+            faults += [f"group {index}: {key} is missing" for key in required if key not in given]
             options = mapped(lambda value: value.tolist(), dict(given))
             groups.append({**own, **options, "params": own["params"]})
             try:
@@ -170,9 +192,10 @@ class Optimizer:
                 states[param] = self._loaded(param, groups[-1], saved.pop(number, {}), own_faults)
                 faults += [f"parameter {number}: {fault}" for fault in own_faults]
         refuse_faults(faults + [f"parameter {number!r} is in no group" for number in saved])
-        for own, group in zip(self.param_groups, groups):
-            own.update(group)
-        self._adopt(states)
+        with held_interrupt():
+            for own, group in zip(self.param_groups, groups):
+                own.update(group)
+            self._adopt(states)
 
     def _check(self, options: Mapping[str, Any]) -> None:
         """Raise unless the options, other than those held in tensors, are valid."""

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorad._autodiff.primitive import primitive
+from tensorad._compiler.interrupts import held_interrupt
 from tensorad._core.tensor import Tensor
 from tensorad.nn._arguments import refuse_unsupported
 from tensorad.optim._groups import SCHEDULED, checked_rate
@@ -26,7 +27,7 @@ from tensorad.optim._numbers import (
     refuse_recording,
     traced,
 )
-from tensorad.optim._optimizer import Optimizer, copied, refuse_faults
+from tensorad.optim._optimizer import Optimizer, check_mapping, copied, is_built_in, refuse_faults
 
 _SETTINGS = "_group_settings"
 
@@ -209,22 +210,25 @@ class LRScheduler:
         That includes the rates, so it does not matter whether the optimizer is loaded before or
         after the scheduler is made, though making one changes them.
         """
+        check_mapping(state_dict)
         refuse_faults(self._faults(state_dict))
-        self._load(copied(dict(state_dict)))
+        with held_interrupt():
+            self._load(copied(dict(state_dict)))
 
     def _faults(self, state: Mapping[str, Any]) -> list[str]:
         own, groups = self.state_dict(), self.optimizer.param_groups
         faults = [f"{key} is missing" for key in own if key not in state and key != _SETTINGS]
-        if type(self).__module__ == LRScheduler.__module__:  # a subclass may gain attributes
+        if is_built_in(self):  # a subclass may gain attributes
             # PyTorch saves private ones that mean nothing here.
             faults += [f"{key} is unexpected" for key in state if key not in own and key[0] != "_"]
         for key, value in state.items():
             kind = getattr(type(self), key, None)
             try:
                 if key in ("base_lrs", "_last_lr"):
-                    size = len(own.get(key, groups))
-                    if len(list(map(checked_rate, value))) != size:
-                        faults.append(f"{key} has {len(value)} entries, expected {size}")
+                    # Either may date from before a group was added. The settings count them all.
+                    fewest = 1 if _SETTINGS in state else len(own.get(key, groups))
+                    if not fewest <= len(list(map(checked_rate, value))) <= len(groups):
+                        faults.append(f"{key} has {len(value)} entries, expected {len(groups)}")
                 elif key == _SETTINGS:
                     for settings in per_group("load_state_dict", key, value, self.optimizer):
                         self.optimizer._Group(settings)
@@ -237,7 +241,7 @@ class LRScheduler:
     def _load(self, state: dict[str, Any]) -> None:
         for group, settings in zip(self.optimizer.param_groups, state.pop(_SETTINGS, ())):
             group.update(settings)
-        is_ours = type(self).__module__ == LRScheduler.__module__
+        is_ours = is_built_in(self)
         for key, value in state.items():
             if key in self._UNSAVED or (is_ours and key not in vars(self)):
                 continue

@@ -37,6 +37,10 @@ class _Formula(LRScheduler):
         """Return what every rate is multiplied by on reaching `epoch`."""
         raise NotImplementedError
 
+    def _bases(self, rates: list[Any]) -> list[Any]:
+        """Return each group's first rate. For a group that was added later, its present one."""
+        return [*self.base_lrs, *rates[len(self.base_lrs) :]]
+
     def _floored(self, epoch: Any, rates: list[Any]) -> list[Any]:
         # A schedule that ends at zero may round to below it.
         return [pick(rate < 0, 0.0, rate) for rate in self._at(epoch, rates)]
@@ -51,7 +55,7 @@ class _Formula(LRScheduler):
             return super()._advance(restart)
         (epoch, count), rates = self._counts(restart), self._rates()
         if restart is not False:
-            rates = [pick(restart, base, rate) for base, rate in zip(self.base_lrs, rates)]
+            rates = [pick(restart, base, rate) for base, rate in zip(self._bases(rates), rates)]
         self._set_rates(self._floored(epoch, rates))
         self.last_epoch, self._step_count = epoch, count
         return None
@@ -201,7 +205,7 @@ class CosineAnnealingLR(_Formula):
         ratio = (1 + cos(math.pi * epoch / period)) / before
         first_rise = (1 - math.cos(math.pi / period)) / 2
         results = []
-        for base, rate in zip([*self.base_lrs, *rates[len(self.base_lrs) :]], rates):
+        for base, rate in zip(self._bases(rates), rates):
             moved = ratio * (rate - floor) + floor
             moved = pick(was_lowest, rate + (base - floor) * first_rise, moved)
             results.append(pick(epoch == 0, rate, moved))
@@ -310,6 +314,11 @@ class OneCycleLR(_Formula):
                 "Set total_steps to the number of batches in the whole run."
             )
         groups: list[Any] = self.optimizer.param_groups
+        if any("max_lr" not in group for group in groups):
+            raise ValueError(
+                'OneCycleLR: a group has no "max_lr", so it has no part in the cycle. Add all '
+                "groups before making the scheduler."
+            )
         rates = [self._level(epoch, group, "lr") for group in groups]
         for group in groups if self.cycle_momentum else ():
             momentum = self._level(epoch, group, "momentum")

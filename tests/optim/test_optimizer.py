@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -86,6 +87,7 @@ def test_state_dict_is_a_snapshot(make, device):
     [
         lambda state: state["param_groups"][0]["params"].pop(),
         lambda state: state["param_groups"][0].update(weight_decay=-1),
+        lambda state: state["param_groups"][0].pop("weight_decay"),
         lambda state: state["state"][1].update(other=1),
         lambda state: state["state"][1].update(dict.fromkeys(state["state"][1], np.ones(5))),
     ],
@@ -112,6 +114,56 @@ def test_a_failed_step_changes_nothing(make):
     with pytest.raises(ValueError, match="weight_decay"):
         optimizer.step()
     assert contents(a, b, optimizer.state_dict()) == before
+
+
+@pytest.mark.parametrize("action", ["step", "load"])
+def test_ctrl_c_leaves_no_tensor_behind(action, device, monkeypatch):
+    first, second = (optim.Adam(leaves(1.0, 2.0)) for _ in "ab")
+    step(first)
+    state, w = first.state_dict(), second.param_groups[0]["params"][0]
+    pending = [second.state[w]["exp_avg_sq"]]
+
+    def interrupting(write):
+        def call(tensor, value):
+            if pending and tensor is pending[0]:
+                pending.clear()
+                signal.raise_signal(signal.SIGINT)
+            write(tensor, value)
+
+        return call
+
+    for name in ("_replace", "_rebind"):
+        monkeypatch.setattr(ta.Tensor, name, interrupting(getattr(ta.Tensor, name)))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step(second) if action == "step" else second.load_state_dict(state)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert contents(second.state_dict()) == contents(state)
+
+
+def test_only_a_state_of_its_own_kind_is_loaded():
+    optimizer = optim.Adam(leaves(1.0), 0.5)
+    with pytest.raises(ValueError, match="group 0: betas is missing"):
+        optimizer.load_state_dict(optim.SGD(leaves(1.0)).state_dict())
+    for loader in (optimizer, optim.lr_scheduler.StepLR(optimizer, 2)):
+        with pytest.raises(TypeError, match="got a str, expected the dict"):
+            loader.load_state_dict("run.safetensors")
+    older = optimizer.state_dict()
+    del older["param_groups"][0]["maximize"], older["param_groups"][0]["decoupled_weight_decay"]
+    optimizer.load_state_dict(older)
+    assert optimizer.lr == 0.5
+
+
+def test_a_copy_of_a_group_is_a_plain_dict_of_its_own():
+    optimizer = optim.SGD(leaves(1.0), 0.5)
+    group = copy.copy(optimizer.param_groups[0])
+    group["lr"] = 0.25
+    assert optimizer.lr == 0.5
+    optimizer.param_groups[0] = group
+    with pytest.raises(TypeError, match="add_param_group"):
+        step(optimizer)
 
 
 @each_optimizer

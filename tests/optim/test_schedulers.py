@@ -344,11 +344,43 @@ def test_a_failed_load_lists_every_fault_and_changes_nothing():
     (scheduler,) = run.schedulers
     state = scheduler.state_dict()
     before = run.history()[-1]
-    state.update(other=state.pop("gamma"), base_lrs=[1], last_epoch="x", _last_lr=[1, -1])
+    state.update(other=state.pop("gamma"), base_lrs=[1] * 3, last_epoch="x", _last_lr=[1, -1])
     with pytest.raises(ValueError) as raised:
         scheduler.load_state_dict(state)
-    for fault in ("gamma is missing", "other is unex", "base_lrs has 1", "last_epoch", "_last_lr"):
+    for fault in ("gamma is missing", "other is unex", "base_lrs has 3", "last_epoch", "_last_lr"):
         assert fault in str(raised.value)
+    assert run.numbers() == before
+
+
+def add_group(run):
+    run.opt.add_param_group({"params": [ta.ones(1).requires_grad_()], "lr": 0.3})
+
+
+def test_a_group_that_is_added_later_follows_a_sequence_on_replay():
+    eager, compiled = Run("sequence"), Run("sequence")
+    add_group(eager), add_group(compiled)
+    step = ta.compile(compiled.step, backend="replay")
+    assert_same(compiled.history(step, range(7))[1:], eager.history(steps=range(7))[1:])
+    assert compiled.opt.param_groups[2]["lr"] != 0.3
+
+
+@pytest.mark.parametrize("name", ["step", "cosine"])
+def test_a_run_that_has_gained_a_group_resumes(name):
+    first, second = Run(name), Run(name)
+    add_group(first), add_group(second)
+    first.advance()
+    second.schedulers[0].load_state_dict(first.schedulers[0].state_dict())
+    assert second.history() == first.history()
+    with pytest.raises(ValueError, match="2 groups"):
+        Run(name).schedulers[0].load_state_dict(first.schedulers[0].state_dict())
+
+
+def test_a_cycle_refuses_a_group_that_is_added_later():
+    run = Run("cycle")
+    add_group(run)
+    before = run.numbers()
+    with pytest.raises(ValueError, match="Add all groups before"):
+        run.advance()
     assert run.numbers() == before
 
 

@@ -258,10 +258,11 @@ def _adam_numpy(
     decoupled: bool,
     maximize: bool,
 ) -> list[Array]:
-    results, dtype, rate, beta1, count = [], grads[0].dtype, float(rate), float(beta1), None
+    results, dtype, rate, beta1, count = [], grads[0].dtype, float(rate), float(beta1), 0.0
     keep1, take1, keep2, take2, floor = _factors(dtype, beta1, 1 - beta1, beta2, 1 - beta2, eps)
     for (param, mean, square, *peak, step), grad in zip(rows, grads):
-        if count != (count := float(step) + 1):
+        if float(step) + 1 != count:  # most often, all rows have one count
+            count = float(step) + 1
             unbias = np.array(1 / math.sqrt(1 - beta2**count), dtype)
             stride = np.array(rate / (1 - beta1**count), dtype)
         if maximize or weight_decay:

@@ -1,3 +1,4 @@
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -57,11 +58,26 @@ def sgd_case(shapes, width, options, dtype):
     return _case(updates.sgd, rows, grads, (RATE, MOMENTUM)[:width], params, expected)
 
 
+def overwriting_case(dtype):
+    """Return a case that is always launched in place, where `count_steps` advances the counts."""
+    case = adam_case(MIXED[:3], False, {}, dtype)
+
+    def compute(backend, outs, *operands, **params):
+        for out, operand in zip(outs, operands):
+            backend.xp.copyto(out, operand)
+        case.op.compute(backend, outs, *outs, *operands[len(outs) :], **params)
+
+    op = copy(case.op)
+    op.compute = compute
+    return case._replace(op=op)
+
+
 DECAY = {"weight_decay": 0.1}
 CASES = {
     "adam-plain": partial(adam_case, MIXED, False, {}),
     "adam-amsgrad": partial(adam_case, MIXED, True, {**DECAY, "maximize": True}),
     "adam-decoupled": partial(adam_case, [(1030,)], False, {**DECAY, "decoupled": True}),
+    "adam-overwriting": overwriting_case,
     "sgd-plain": partial(sgd_case, [(1030,)], 1, {**DECAY, "maximize": True}),
     "sgd-nesterov": partial(sgd_case, MIXED, 2, {"nesterov": True}),
     "sgd-damped": partial(sgd_case, MIXED, 3, {**DECAY, "dampening": 0.25}),
