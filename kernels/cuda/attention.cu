@@ -20,8 +20,6 @@ constexpr int SLICE = 4;   // packs of a row in one thread: _SLICE_BYTES in atte
 constexpr int CHUNK = 4;   // rows of a tile that are taken together, to hide latency
 constexpr int TILE = 512;  // packs, which is whole chunks for any blockDim.x
 
-__device__ inline real minus_infinity() { return -1.0f / 0.0f; }
-
 // The arguments that every kernel ends in. `mask_arguments` in softmax.py describes the last six.
 // Matrices are small, so offsets within one are 32-bit.
 struct Problem {

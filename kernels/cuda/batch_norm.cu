@@ -59,7 +59,7 @@ struct Sums {
 // Merges `own` over the threads that share threadIdx.x, and gives each of them the same result.
 // Every thread of the block must call it, once in a kernel.
 template <typename Part>
-__device__ inline Part merge_along_y(Part own) {
+static __device__ inline Part merge_along_y(Part own) {
     __shared__ Part of_lane[BLOCK_WARPS][WARP];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
     for (int gap = blockDim.x; gap < WARP; gap *= 2) {

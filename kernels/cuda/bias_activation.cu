@@ -111,14 +111,7 @@ __device__ inline void pull_back_columns(
         const Pack<N> parts = pull_back<N>(d_x + i, d_out + i, kept + i, shifts, activation);
         for (int k = 0; k < N; ++k) totals.at[k] += parts.at[k];
     }
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-        if (k > 0) {
-            __syncthreads();  // the sum before this one is still being read from shared memory
-        }
-        const real sum = sum_along_y(totals.at[k]);
-        if (inside && threadIdx.y == 0) sums[(i64)blockIdx.y * columns + c + k] = sum;
-    }
+    write_sum_along_y(sums + blockIdx.y * columns, c, columns, totals);
 }
 
 // `sums` is gridDim.y x columns.
@@ -130,13 +123,4 @@ extern "C" __global__ void __launch_bounds__(256) bias_activation_adjoint(
     } else {
         pull_back_columns<1>(d_x, sums, d_out, kept, maybe_bias, rows, columns, activation);
     }
-}
-
-// The grid is one block high.
-extern "C" __global__ void column_sums(real* sums, const real* x, i64 rows, i64 columns) {
-    const i64 c = grid_x();
-    real sum = 0;
-    for (i64 r = threadIdx.y; c < columns && r < rows; r += blockDim.y) sum += x[r * columns + c];
-    sum = sum_along_y(sum);
-    if (c < columns && threadIdx.y == 0) sums[c] = sum;
 }

@@ -35,25 +35,23 @@ __device__ inline Normalizer normalize(const real* x, i64 columns) {
     return {of_row, fold_along_x(total * exp(largest - of_row), Sum())};
 }
 
-// Returns the label of row `r`, or -1 if that is ignored or lies past the end. Labels are checked
-// before the launch. Even so, a bad one never becomes an address.
-__device__ inline i64 label_of(const i64* labels, i64 r, i64 rows, i64 columns) {
-    const i64 label = r < rows ? labels[r] : -1;
-    return label < columns ? label : -1;
+// Returns the label of row `r`, or -1 if that is ignored. Labels are checked before the launch.
+// Even so, a bad one never becomes an address.
+__device__ inline i64 label_of(const i64* labels, i64 r, i64 columns) {
+    return labels[r] < columns ? labels[r] : -1;
 }
 
 extern "C" __global__ void cross_entropy(
     real* losses, const real* logits, const i64* labels, i64 rows, i64 columns, int width) {
-    const i64 stride = (i64)gridDim.x * blockDim.y;
-    for (i64 first = (i64)blockIdx.x * blockDim.y; first < rows; first += stride) {
-        const i64 r = first + threadIdx.y, label = label_of(labels, r, rows, columns);
-        const real* x = logits + (r < rows ? r * columns : 0);
+    each_row(rows, [&](i64 r, bool inside) {
+        const i64 label = inside ? label_of(labels, r, columns) : -1;
+        const real* x = logits + r * columns;
         const i64 length = label < 0 ? 0 : columns;
         const Normalizer row = width == PACK ? normalize<PACK>(x, length) : normalize<1>(x, length);
-        if (r < rows && threadIdx.x == 0) {
+        if (inside && threadIdx.x == 0) {
             losses[r] = label < 0 ? real(0) : log(row.total) - (x[label] - row.largest);
         }
-    }
+    });
 }
 
 // A thread writes only the places that it alone reads, so d_logits may be logits.
@@ -61,12 +59,11 @@ template <int N>
 __device__ inline void pull_back_rows(
     real* d_logits, const real* logits, const i64* labels, const real* d_losses, bool is_shared,
     i64 rows, i64 columns) {
-    const i64 stride = (i64)gridDim.x * blockDim.y;
-    for (i64 first = (i64)blockIdx.x * blockDim.y; first < rows; first += stride) {
-        const i64 r = first + threadIdx.y, label = label_of(labels, r, rows, columns);
-        const i64 start = r < rows ? r * columns : 0;
+    each_row(rows, [&](i64 r, bool inside) {
+        const i64 label = inside ? label_of(labels, r, columns) : -1;
+        const i64 start = r * columns;
         const Normalizer row = normalize<N>(logits + start, label < 0 ? 0 : columns);
-        if (r >= rows) continue;
+        if (!inside) return;
         const real d_loss = d_losses[is_shared ? 0 : r], share = 1 / row.total;
         for (i64 c = threadIdx.x * N; c < columns; c += blockDim.x * N) {
             Pack<N> parts{};
@@ -79,7 +76,7 @@ __device__ inline void pull_back_rows(
             }
             store(d_logits + start + c, parts);
         }
-    }
+    });
 }
 
 // `d_losses` has a number for each row, or one that `is_shared` by all.

@@ -1,62 +1,50 @@
 // Layer norm of each row of `x` (rows x columns), and its adjoint. RMS norm is the same with
 // `centred` 0, which takes the mean to be zero.
 //
-// Idea: blockDim.x threads share a row and read it side by side, 16 bytes at a time where they
-// can. Short rows are packed several to a warp. The mean is summed as distances from the row's
+// Idea: blockDim.x threads share a row, and each keeps four packs of it in registers between the
+// passes. Short rows are packed several to a warp. The mean is summed as distances from the row's
 // first element and the variance as distances from the mean, so a large mean costs no digits.
-// The cotangents of the weight and the bias are sums down the columns, which want the other
-// division of the work, and so have a kernel of their own.
+// A thread meets the same columns in every row, so the adjoint adds up the cotangents of the
+// weight and the bias as it goes. Each block leaves one row of either for `column_sums`.
 //
-// Traffic: the forward kernel reads one matrix and writes one, and the adjoint reads two and
-// writes one; a row's later passes come from cache while it fits. `layer_norm_affine` reads the
-// same two, and writes gridDim.y rows of sums for `layer_norm_totals` to add up.
-
-template <int N>
-__device__ inline Pack<N> load_or(const real* maybe_from, i64 c, real otherwise) {
-    if (maybe_from) return load<N>(maybe_from + c);
-    Pack<N> values;
-    for (int k = 0; k < N; ++k) values.at[k] = otherwise;
-    return values;
-}
+// Traffic: the forward kernel reads one matrix and writes one. The adjoint reads two and writes
+// one, and two rows for each block. Only what a row has beyond those packs is read again in each
+// pass, from cache while it fits.
+//
+// Blocks have at most 512 threads.
 
 template <int N>
 __device__ inline void normalize_rows(
     real* out, real* means, real* variances, const real* x, const real* maybe_weight,
     const real* maybe_bias, i64 rows, i64 columns, real eps, int centred) {
-    const int start = threadIdx.x * N, step = blockDim.x * N;
-    for (i64 top = (i64)blockIdx.x * blockDim.y; top < rows; top += (i64)gridDim.x * blockDim.y) {
-        // Threads past the last row read nothing, but must join the folds.
-        const i64 r = top + threadIdx.y, end = r < rows ? columns : 0;
-        const real* row = x + r * end;
+    each_row(rows, [&](i64 r, bool inside) {
+        auto row = part_of<N>(x + r * columns, inside ? columns : 0);
         real mean = 0, squares = 0;
         if (centred) {
-            const real first = row[0];
-            for (i64 c = start; c < end; c += step) {
-                const Pack<N> values = load<N>(row + c);
-                for (int k = 0; k < N; ++k) mean += values.at[k] - first;
-            }
+            const real first = inside ? x[r * columns] : real(0);
+            row.each([&](Pack<N> values, i64, int) {
+                for (real value : values.at) mean += value - first;
+            });
             mean = first + fold_along_x(mean, Sum()) / real(columns);
         }
-        for (i64 c = start; c < end; c += step) {
-            const Pack<N> values = load<N>(row + c);
-            for (int k = 0; k < N; ++k) squares += (values.at[k] - mean) * (values.at[k] - mean);
-        }
+        row.each([&](Pack<N> values, i64, int) {
+            for (real value : values.at) squares += (value - mean) * (value - mean);
+        });
         const real variance = fold_along_x(squares, Sum()) / real(columns);
         const real factor = 1 / sqrt(variance + eps);
-        if (end && threadIdx.x == 0) means[r] = mean, variances[r] = variance;
-        for (i64 c = start; c < end; c += step) {
-            Pack<N> values = load<N>(row + c);
+        if (inside && threadIdx.x == 0) means[r] = mean, variances[r] = variance;
+        row.each([&](Pack<N> values, i64 c, int) {
             const Pack<N> weight = load_or<N>(maybe_weight, c, 1);
             const Pack<N> bias = load_or<N>(maybe_bias, c, 0);
             for (int k = 0; k < N; ++k) {
                 values.at[k] = (values.at[k] - mean) * factor * weight.at[k] + bias.at[k];
             }
             store(out + r * columns + c, values);
-        }
-    }
+        });
+    });
 }
 
-extern "C" __global__ void layer_norm(
+extern "C" __global__ void __launch_bounds__(1024) layer_norm(
     real* out, real* means, real* variances, const real* x, const real* maybe_weight,
     const real* maybe_bias, i64 rows, i64 columns, real eps, int centred, int width) {
     if (width == 1) {
@@ -72,76 +60,61 @@ extern "C" __global__ void layer_norm(
 // left of `part` without its mean (`level`) and its component `along` the standardised row.
 template <int N>
 __device__ inline void pull_rows(
-    real* d_x, const real* d_out, const real* x, const real* means, const real* variances,
-    const real* maybe_weight, i64 rows, i64 columns, real eps, int centred) {
-    const int start = threadIdx.x * N, step = blockDim.x * N;
-    for (i64 top = (i64)blockIdx.x * blockDim.y; top < rows; top += (i64)gridDim.x * blockDim.y) {
-        const i64 r = top + threadIdx.y, end = r < rows ? columns : 0, row = r * end;
-        const real mean = means[end ? r : 0], factor = 1 / sqrt(variances[end ? r : 0] + eps);
+    real* d_x, real* d_weight, real* d_bias, const real* d_out, const real* x, const real* means,
+    const real* variances, const real* weights, i64 rows, i64 columns, real eps, int centred) {
+    Pack<N> of_weight[HELD] = {}, of_bias[HELD] = {};
+    if (weights) d_weight += blockIdx.x * columns, d_bias += blockIdx.x * columns;
+    each_row(rows, [&](i64 r, bool inside) {
+        auto of_g = part_of<N>(d_out + r * columns, inside ? columns : 0);
+        const auto of_x = part_of<N>(x + r * columns, inside ? columns : 0);
+        const real mean = means[r], factor = 1 / sqrt(variances[r] + eps);
         real level = 0, along = 0;
-        for (i64 c = start; c < end; c += step) {
-            const Pack<N> g = load<N>(d_out + row + c), values = load<N>(x + row + c);
-            const Pack<N> weight = load_or<N>(maybe_weight, c, 1);
+        of_g.each([&](Pack<N> g, i64 c, int slot) {
+            const Pack<N> values = of_x.at(c, slot), weight = load_or<N>(weights, c, 1);
             for (int k = 0; k < N; ++k) {
-                const real part = scale(g.at[k], weight.at[k]);
+                const real standard = (values.at[k] - mean) * factor;
+                const real part = scale(g.at[k], weight.at[k]), term = scale(g.at[k], standard);
                 level += part;
-                along += scale(part, (values.at[k] - mean) * factor);
+                along += scale(part, standard);
+                if (slot >= 0) {
+                    of_weight[slot].at[k] += term, of_bias[slot].at[k] += g.at[k];
+                } else if (weights) {  // a row so long has a whole block, which adds in memory
+                    const bool is_first = r == blockIdx.x;
+                    d_weight[c + k] = is_first ? term : d_weight[c + k] + term;
+                    d_bias[c + k] = is_first ? g.at[k] : d_bias[c + k] + g.at[k];
+                }
             }
-        }
+        });
         level = centred ? fold_along_x(level, Sum()) / real(columns) : real(0);
         along = fold_along_x(along, Sum()) / real(columns);
-        for (i64 c = start; c < end; c += step) {
-            Pack<N> g = load<N>(d_out + row + c);
-            const Pack<N> values = load<N>(x + row + c), weight = load_or<N>(maybe_weight, c, 1);
+        of_g.each([&](Pack<N> g, i64 c, int slot) {
+            const Pack<N> values = of_x.at(c, slot), weight = load_or<N>(weights, c, 1);
             for (int k = 0; k < N; ++k) {
                 const real rest = scale(g.at[k], weight.at[k]) - level;
                 g.at[k] = scale(rest - scale((values.at[k] - mean) * factor, along), factor);
             }
-            store(d_x + row + c, g);
-        }
+            store(d_x + r * columns + c, g);
+        });
+    });
+#pragma unroll
+    for (int slot = 0; slot < HELD; ++slot) {
+        const int first = slot * blockDim.x * N;
+        if (!weights || first >= columns) return;
+        write_sum_along_y(d_weight, first + threadIdx.x * N, columns, of_weight[slot]);
+        write_sum_along_y(d_bias, first + threadIdx.x * N, columns, of_bias[slot]);
     }
 }
 
-extern "C" __global__ void layer_norm_adjoint(
-    real* d_x, const real* d_out, const real* x, const real* means, const real* variances,
-    const real* maybe_weight, i64 rows, i64 columns, real eps, int centred, int width) {
+// With a weight, its cotangent and the bias's are gridDim.x x columns.
+extern "C" __global__ void __launch_bounds__(512) layer_norm_adjoint(
+    real* d_x, real* maybe_d_weight, real* maybe_d_bias, const real* d_out, const real* x,
+    const real* means, const real* variances, const real* maybe_weight, i64 rows, i64 columns,
+    real eps, int centred, int width) {
     if (width == 1) {
-        pull_rows<1>(d_x, d_out, x, means, variances, maybe_weight, rows, columns, eps, centred);
+        pull_rows<1>(d_x, maybe_d_weight, maybe_d_bias, d_out, x, means, variances, maybe_weight,
+                     rows, columns, eps, centred);
     } else {
-        pull_rows<PACK>(d_x, d_out, x, means, variances, maybe_weight, rows, columns, eps, centred);
+        pull_rows<PACK>(d_x, maybe_d_weight, maybe_d_bias, d_out, x, means, variances, maybe_weight,
+                        rows, columns, eps, centred);
     }
-}
-
-// `d_weight` and `d_bias` are gridDim.y x columns.
-extern "C" __global__ void layer_norm_affine(
-    real* d_weight, real* d_bias, const real* d_out, const real* x, const real* means,
-    const real* variances, i64 rows, i64 columns, real eps) {
-    const i64 c = grid_x();
-    real of_weight = 0, of_bias = 0;
-    for (i64 r = grid_y(); c < columns && r < rows; r += grid_height()) {
-        const real g = d_out[r * columns + c];
-        of_weight += scale(g, (x[r * columns + c] - means[r]) * rsqrt(variances[r] + eps));
-        of_bias += g;
-    }
-    of_weight = sum_along_y(of_weight);
-    __syncthreads();  // the second sum uses the shared memory of the first
-    of_bias = sum_along_y(of_bias);
-    if (c < columns && threadIdx.y == 0) {
-        d_weight[(i64)blockIdx.y * columns + c] = of_weight;
-        d_bias[(i64)blockIdx.y * columns + c] = of_bias;
-    }
-}
-
-// The grid is two blocks high: one for the weight, and one for the bias.
-extern "C" __global__ void layer_norm_totals(
-    real* d_weight, real* d_bias, const real* weight_parts, const real* bias_parts, i64 rows,
-    i64 columns) {
-    const real* parts = blockIdx.y ? bias_parts : weight_parts;
-    const i64 c = grid_x();
-    real sum = 0;
-    for (i64 r = threadIdx.y; c < columns && r < rows; r += blockDim.y) {
-        sum += parts[r * columns + c];
-    }
-    sum = sum_along_y(sum);
-    if (c < columns && threadIdx.y == 0) (blockIdx.y ? d_bias : d_weight)[c] = sum;
 }

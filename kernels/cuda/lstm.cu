@@ -56,11 +56,6 @@ __device__ inline real before_sigmoid(real cotangent, real value) {
 }
 
 template <int N>
-__device__ inline Pack<N> load_or_zeros(const real* maybe_from, i64 at) {
-    return maybe_from ? load<N>(maybe_from + at) : Pack<N>{};
-}
-
-template <int N>
 __device__ inline void lstm_step_back(
     real* d_gates, const real* gates, real* d_cell, const real* cell, const real* new_cell,
     const real* maybe_d_hidden, const real* maybe_d_more, const real* maybe_d_new, i64 rows,
@@ -69,9 +64,9 @@ __device__ inline void lstm_step_back(
         Pack<N> a[GATES];
         for (int gate = 0; gate < GATES; ++gate) a[gate] = load<N>(gates + first + gate * size);
         const Pack<N> before = load<N>(cell + at), after = load<N>(new_cell + at);
-        Pack<N> d_state = load_or_zeros<N>(maybe_d_new, at);
-        Pack<N> d_hidden = load_or_zeros<N>(maybe_d_hidden, at);
-        const Pack<N> d_more = load_or_zeros<N>(maybe_d_more, at);
+        Pack<N> d_state = load_or<N>(maybe_d_new, at, 0);
+        Pack<N> d_hidden = load_or<N>(maybe_d_hidden, at, 0);
+        const Pack<N> d_more = load_or<N>(maybe_d_more, at, 0);
         for (int k = 0; k < N; ++k) d_hidden.at[k] += d_more.at[k];
 #pragma unroll
         for (int k = 0; k < N; ++k) {

@@ -10,58 +10,19 @@
 //
 // Blocks have at most 512 threads. With that as the bound, ptxas would spill to fit two of them.
 
-constexpr int HELD = 4;  // packs: _HELD in softmax.py
-
-__device__ inline real minus_infinity() { return -1.0f / 0.0f; }
-
 // `count` rows of `columns` elements, in an array of shape (count / step, columns, step).
 struct Rows {
     i64 count, columns, step;
 };
 
-// Calls `work(number, start, columns)` for each row of this thread. Threads past the last row get
-// 0 columns: they touch nothing, but must join the folds.
+// Calls `work(number, start, columns)` for each row of this thread. Past the last, columns is 0.
 template <typename Work>
 __device__ inline void each_row(Rows rows, Work work) {
-    const i64 stride = (i64)gridDim.x * blockDim.y;
-    for (i64 first = (i64)blockIdx.x * blockDim.y; first < rows.count; first += stride) {
-        const bool inside = first + threadIdx.y < rows.count;
-        const i64 r = inside ? first + threadIdx.y : 0;
+    each_row(rows.count, [&](i64 r, bool inside) {
         const i64 across = rows.step == 1 ? 0 : r % rows.step;
         work(r, (r - across) * rows.columns + across, inside ? rows.columns : 0);
-    }
+    });
 }
-
-// A thread's share of a row, in packs of N. `read(column)` gives one.
-template <int N, typename Read>
-struct Share {
-    Pack<N> held[HELD];
-    Read read;
-    i64 columns;
-
-    __device__ Share(i64 columns, Read read) : read(read), columns(columns) {
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-            held[i] = column(i) < columns ? read(column(i)) : Pack<N>();
-        }
-    }
-
-    __device__ static int column(int i) { return (i * blockDim.x + threadIdx.x) * N; }
-
-    // Calls `visit(pack, column, slot)`. A pack that is not held has slot -1, and loses any change.
-    template <typename Visit>
-    __device__ void each(Visit visit) {
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-            if (column(i) < columns) visit(held[i], column(i), i);
-        }
-#pragma unroll 1
-        for (i64 c = column(HELD); c < columns; c += blockDim.x * N) {
-            Pack<N> pack = read(c);
-            visit(pack, c, -1);
-        }
-    }
-};
 
 enum Form { PLAIN, LOGARITHM, MASKED };
 
@@ -69,7 +30,7 @@ enum Form { PLAIN, LOGARITHM, MASKED };
 // unless the form is MASKED: then it gives zeros.
 template <Form FORM, int N, typename Read>
 __device__ inline void normalize_row(real* out, i64 columns, i64 step, Read read) {
-    Share<N, Read> share(columns, read);
+    RowPart<N, Read> share(columns, read);
     real largest = minus_infinity(), total = 0;
     share.each([&](Pack<N>& x, i64, int) {
         for (int n = 0; n < N; ++n) largest = fmax(largest, x.at[n]);
@@ -157,19 +118,16 @@ template <Form FORM, int N>
 __device__ inline void pull_rows(real* d_x, const real* g, const real* result, Rows rows) {
     const i64 step = N > 1 ? 1 : rows.step;
     each_row(rows, [&](i64, i64 start, i64 columns) {
-        const auto read_g = [=](i64 c) { return load<N>(g + start + c * step); };
-        const auto read_y = [=](i64 c) { return load<N>(result + start + c * step); };
-        Share<N, decltype(read_g)> of_g(columns, read_g);
-        Share<N, decltype(read_y)> of_y(columns, read_y);
-        const auto y_at = [&](i64 c, int slot) { return slot >= 0 ? of_y.held[slot] : read_y(c); };
+        auto of_g = part_of<N>(g + start, columns, step);
+        const auto of_y = part_of<N>(result + start, columns, step);
         real total = 0;
         of_g.each([&](Pack<N> g, i64 c, int slot) {
-            const Pack<N> y = y_at(c, slot);
+            const Pack<N> y = of_y.at(c, slot);
             for (int n = 0; n < N; ++n) total += FORM == PLAIN ? scale(g.at[n], y.at[n]) : g.at[n];
         });
         total = fold_along_x(total, Sum());
         of_g.each([&](Pack<N> g, i64 c, int slot) {
-            const Pack<N> y = y_at(c, slot);
+            const Pack<N> y = of_y.at(c, slot);
             for (int n = 0; n < N; ++n) {
                 if (FORM == PLAIN) g.at[n] = scale(g.at[n] - total, y.at[n]);
                 else g.at[n] -= scale(total, exp(y.at[n]));

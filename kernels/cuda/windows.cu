@@ -8,77 +8,79 @@
 //
 // Traffic: each operand is read once and each result written once; what overlapping windows read
 // again comes from the cache. Accesses are single elements, as a shifted row has no alignment.
+// That leaves the kernels bound by their index arithmetic, so along an axis it is 32-bit.
 
 // For a >= 0. Most strides and dilations are 1 or 2, and a division costs dozens of instructions.
-__device__ inline i64 quotient(i64 a, i64 step) { return step <= 2 ? a >> (step - 1) : a / step; }
+__device__ inline int quotient(int a, int step) { return step <= 2 ? a >> (step - 1) : a / step; }
 
 struct Range {
-    i64 first, count;
+    int first, count;
 };
+
+// Share `number` of `shares` equal ones of `length`, rounded outwards.
+__device__ inline Range share_of(i64 number, i64 shares, i64 length) {
+    const i64 first = number * length / shares;
+    return {int(first), int(((number + 1) * length + shares - 1) / shares - first)};
+}
 
 // See `Axis` in windows.py. A kernel of 0 means adaptive windows.
 struct Axis {
-    i64 size, windows, kernel, stride, padding, dilation;
+    int size, windows, kernel, stride, padding, dilation;
 
-    __device__ i64 place(i64 window, i64 tap) const {
+    __device__ int place(int window, int tap) const {
         return window * stride + tap * dilation - padding;
     }
 
-    __device__ bool holds(i64 at) const { return (u64)at < (u64)size; }
+    __device__ bool holds(int at) const { return (unsigned)at < (unsigned)size; }
 
     // The window that has this tap at `at`, or -1.
-    __device__ i64 window_with(i64 tap, i64 at) const {
-        const i64 start = at + padding - tap * dilation;
+    __device__ int window_with(int tap, int at) const {
+        const int start = at + padding - tap * dilation;
         if (start < 0) return -1;
-        const i64 window = quotient(start, stride);
+        const int window = quotient(start, stride);
         return window * stride == start && window < windows ? window : -1;
     }
 
     // The taps of a window that lie within the axis, `dilation` apart.
-    __device__ Range taps_of(i64 window) const {
-        if (!kernel) {
-            const i64 first = window * size / windows;
-            return {first, ((window + 1) * size + windows - 1) / windows - first};
-        }
-        i64 first = place(window, 0), last = place(window, kernel - 1);
+    __device__ Range taps_of(int window) const {
+        if (!kernel) return share_of(window, windows, size);
+        int first = place(window, 0), last = place(window, kernel - 1);
         if (first < 0) first += quotient(dilation - 1 - first, dilation) * dilation;
         if (last >= size) last = size - 1;
-        return {first, quotient(last - first, dilation) + 1};
+        return {first, last < first ? 0 : quotient(last - first, dilation) + 1};
     }
 
     // The windows that reach over `at`. Dilated ones may have no tap there.
-    __device__ Range windows_over(i64 at) const {
-        if (!kernel) {
-            const i64 first = at * windows / size;
-            return {first, ((at + 1) * windows + size - 1) / size - first};
-        }
-        const i64 beyond = at - place(0, kernel - 1), begun = quotient(at + padding, stride) + 1;
-        const i64 first = beyond > 0 ? quotient(beyond + stride - 1, stride) : 0;
+    __device__ Range windows_over(int at) const {
+        if (!kernel) return share_of(at, size, windows);
+        const int beyond = at - place(0, kernel - 1), begun = quotient(at + padding, stride) + 1;
+        const int first = beyond > 0 ? quotient(beyond + stride - 1, stride) : 0;
         return {first, (begun < windows ? begun : windows) - first};
     }
 
     // This axis's factor of the divisor of an average.
-    __device__ i64 counted(i64 window, bool counts_padding) const {
+    __device__ i64 counted(int window, bool counts_padding) const {
         if (!counts_padding || !kernel) return taps_of(window).count;
-        const i64 left = size + padding - place(window, 0);
+        const int left = size + padding - place(window, 0);
         return left < kernel ? left : kernel;
     }
 };
 
 template <int NUMBER>
-__device__ inline Axis axis(const Table<i64>& axes) {
+__device__ inline Axis axis(const Table<int>& axes) {
     constexpr int AT = 6 * NUMBER;
     return {axes.at[AT],     axes.at[AT + 1], axes.at[AT + 2],
             axes.at[AT + 3], axes.at[AT + 4], axes.at[AT + 5]};
 }
 
 struct Position {
-    i64 plane, row, column;
+    i64 plane;
+    int row, column;
 };
 
 __device__ inline Position position(i64 index, i64 height, i64 width) {
     const i64 line = index / width, plane = line / height;
-    return {plane, line - plane * height, index - line * width};
+    return {plane, int(line - plane * height), int(index - line * width)};
 }
 
 // Where the rows of one plane's taps begin among the columns, and how far apart they are.
@@ -88,25 +90,25 @@ struct Rows {
 
 __device__ inline Rows rows_of(
     i64 plane, i64 images, i64 channels, bool merged, const Axis& down, const Axis& across) {
-    const i64 taps = down.kernel * across.kernel, windows = down.windows * across.windows;
+    const i64 taps = (i64)down.kernel * across.kernel, windows = (i64)down.windows * across.windows;
     if (!merged) return {plane * taps * windows, windows};
     const i64 image = plane / channels, channel = plane - image * channels;
     return {(channel * taps * images + image) * windows, images * windows};
 }
 
 extern "C" __global__ void unfold(
-    real* columns, const real* x, i64 images, i64 channels, bool merged, Table<i64> axes) {
+    real* columns, const real* x, i64 images, i64 channels, bool merged, Table<int> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
     const i64 size = images * channels * down.windows * across.windows;
     for (i64 index = grid_x(); index < size; index += grid_width()) {
         const Position at = position(index, down.windows, across.windows);
         const Rows rows = rows_of(at.plane, images, channels, merged, down, across);
-        i64 to = rows.start + at.row * across.windows + at.column;
-        for (i64 i = 0; i < down.kernel; ++i) {
-            const i64 row = down.place(at.row, i);
+        i64 to = rows.start + (i64)at.row * across.windows + at.column;
+        for (int i = 0; i < down.kernel; ++i) {
+            const int row = down.place(at.row, i);
             const i64 line = (at.plane * down.size + row) * across.size;
-            for (i64 j = 0; j < across.kernel; ++j, to += rows.step) {
-                const i64 column = across.place(at.column, j);
+            for (int j = 0; j < across.kernel; ++j, to += rows.step) {
+                const int column = across.place(at.column, j);
                 columns[to] = down.holds(row) && across.holds(column) ? x[line + column] : real(0);
             }
         }
@@ -114,19 +116,20 @@ extern "C" __global__ void unfold(
 }
 
 extern "C" __global__ void fold(
-    real* x, const real* columns, i64 images, i64 channels, bool merged, Table<i64> axes) {
+    real* x, const real* columns, i64 images, i64 channels, bool merged, Table<int> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
     const i64 size = images * channels * down.size * across.size;
     for (i64 index = grid_x(); index < size; index += grid_width()) {
         const Position at = position(index, down.size, across.size);
         const Rows rows = rows_of(at.plane, images, channels, merged, down, across);
         real sum = 0;
-        for (i64 i = 0; i < down.kernel; ++i) {
-            const i64 row = down.window_with(i, at.row);
+        for (int i = 0; i < down.kernel; ++i) {
+            const int row = down.window_with(i, at.row);
             if (row < 0) continue;
-            const i64 line = rows.start + i * across.kernel * rows.step + row * across.windows;
-            for (i64 j = 0; j < across.kernel; ++j) {
-                const i64 column = across.window_with(j, at.column);
+            const i64 taps = rows.start + (i64)i * across.kernel * rows.step;
+            const i64 line = taps + (i64)row * across.windows;
+            for (int j = 0; j < across.kernel; ++j) {
+                const int column = across.window_with(j, at.column);
                 if (column >= 0) sum += columns[line + j * rows.step + column];
             }
         }
@@ -140,11 +143,11 @@ __device__ inline void visit_taps(i64 index, const Axis& down, const Axis& acros
     const Position at = position(index, down.windows, across.windows);
     const Range rows = down.taps_of(at.row), columns = across.taps_of(at.column);
     const i64 plane = at.plane * down.size * across.size;
-    for (i64 i = 0, j = threadIdx.x;; j += blockDim.x) {
+    for (int i = 0, j = threadIdx.x;; j += blockDim.x) {
         for (; j >= columns.count && i < rows.count; j -= columns.count) ++i;
         if (i >= rows.count) return;
-        const i64 row = rows.first + i * down.dilation;
-        visit(plane, row * across.size + columns.first + j * across.dilation);
+        const int row = rows.first + i * down.dilation;
+        visit(plane, (i64)row * across.size + (columns.first + j * across.dilation));
     }
 }
 
@@ -160,14 +163,13 @@ struct Winner {
     }
 };
 
-// In both pooling kernels the threads along x share a window, and all take every turn of the loop.
+// In both pooling kernels the threads along x share a window.
 extern "C" __global__ void max_pool(
-    real* out, i64* indices, const real* x, i64 size, Table<i64> axes) {
+    real* out, i64* indices, const real* x, i64 size, Table<int> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
-    for (i64 top = (i64)blockIdx.x * blockDim.y; top < size; top += (i64)gridDim.x * blockDim.y) {
-        const i64 index = top + threadIdx.y;
+    each_row(size, [&](i64 index, bool inside) {
         Winner best;
-        if (index < size) {
+        if (inside) {
             visit_taps(index, down, across, [&](i64 plane, i64 at) {
                 best.offer(x[plane + at], at);
             });
@@ -176,28 +178,27 @@ extern "C" __global__ void max_pool(
             const real value = __shfl_xor_sync(ALL_LANES, best.value, gap);
             best.offer(value, __shfl_xor_sync(ALL_LANES, best.place, gap));
         }
-        if (index < size && threadIdx.x == 0) out[index] = best.value, indices[index] = best.place;
-    }
+        if (inside && threadIdx.x == 0) out[index] = best.value, indices[index] = best.place;
+    });
 }
 
 extern "C" __global__ void avg_pool(
-    real* out, const real* x, i64 size, i64 divisor, bool counts_padding, Table<i64> axes) {
+    real* out, const real* x, i64 size, i64 divisor, bool counts_padding, Table<int> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
-    for (i64 top = (i64)blockIdx.x * blockDim.y; top < size; top += (i64)gridDim.x * blockDim.y) {
-        const i64 index = top + threadIdx.y;
+    each_row(size, [&](i64 index, bool inside) {
         real sum = 0;
-        if (index < size) {
+        if (inside) {
             visit_taps(index, down, across, [&](i64 plane, i64 at) { sum += x[plane + at]; });
         }
         for (int gap = blockDim.x / 2; gap > 0; gap /= 2) {
             sum += __shfl_xor_sync(ALL_LANES, sum, gap);
         }
-        if (index >= size || threadIdx.x) continue;
+        if (!inside || threadIdx.x) return;
         const Position at = position(index, down.windows, across.windows);
         const i64 count =
             down.counted(at.row, counts_padding) * across.counted(at.column, counts_padding);
         out[index] = sum / real(divisor ? divisor : count);
-    }
+    });
 }
 
 // Writes, for each element, the sum of `term(window, row, column, place)` over the windows that
@@ -208,11 +209,12 @@ __device__ inline void sum_windows(
     for (i64 index = grid_x(); index < size; index += grid_width()) {
         const Position at = position(index, down.size, across.size);
         const Range rows = down.windows_over(at.row), columns = across.windows_over(at.column);
+        const i64 place = (i64)at.row * across.size + at.column;
         real sum = 0;
-        for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
+        for (int row = rows.first; row < rows.first + rows.count; ++row) {
             const i64 line = (at.plane * down.windows + row) * across.windows;
-            for (i64 column = columns.first; column < columns.first + columns.count; ++column) {
-                sum += term(line + column, row, column, at.row * across.size + at.column);
+            for (int column = columns.first; column < columns.first + columns.count; ++column) {
+                sum += term(line + column, row, column, place);
             }
         }
         d_x[index] = sum;
@@ -220,16 +222,16 @@ __device__ inline void sum_windows(
 }
 
 extern "C" __global__ void max_pool_adjoint(
-    real* d_x, const real* d_out, const i64* indices, i64 size, Table<i64> axes) {
-    sum_windows(d_x, size, axis<0>(axes), axis<1>(axes), [&](i64 window, i64, i64, i64 place) {
+    real* d_x, const real* d_out, const i64* indices, i64 size, Table<int> axes) {
+    sum_windows(d_x, size, axis<0>(axes), axis<1>(axes), [&](i64 window, int, int, i64 place) {
         return indices[window] == place ? d_out[window] : real(0);
     });
 }
 
 extern "C" __global__ void __launch_bounds__(256) avg_pool_adjoint(
-    real* d_x, const real* d_out, i64 size, i64 divisor, bool counts_padding, Table<i64> axes) {
+    real* d_x, const real* d_out, i64 size, i64 divisor, bool counts_padding, Table<int> axes) {
     const Axis down = axis<0>(axes), across = axis<1>(axes);
-    sum_windows(d_x, size, down, across, [&](i64 window, i64 row, i64 column, i64) {
+    sum_windows(d_x, size, down, across, [&](i64 window, int row, int column, i64) {
         const i64 count =
             down.counted(row, counts_padding) * across.counted(column, counts_padding);
         return d_out[window] / real(divisor ? divisor : count);

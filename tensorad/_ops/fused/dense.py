@@ -16,7 +16,15 @@ from tensorad._ops.elementwise import relu, tanh
 from tensorad._ops.families import total
 from tensorad._ops.fused import gates
 from tensorad._ops.fused.base import Fused, empty_like, scaled
-from tensorad._ops.fused.grids import BATCH, by_columns, by_elements, launch, pack_width, require
+from tensorad._ops.fused.grids import (
+    BATCH,
+    by_columns,
+    by_elements,
+    launch,
+    pack_width,
+    partial_sums,
+    require,
+)
 from tensorad._ops.matmul import matmul_op
 from tensorad._ops.pointwise import scale, spread_over, summed
 from tensorad._ops.reduction import sum_op
@@ -129,12 +137,9 @@ def _bias_activation_adjoint_cuda(
     width = pack_width(columns, g, d_x, kept, bias)
     grid, block = by_columns(rows, columns // width, BATCH // width)
     down = grid[1] if rows > BATCH * block[1] else 1  # few rows are not worth a second launch
-    sums = d_bias if down == 1 else backend.empty((down, columns), g.dtype)
-    arguments = d_x, sums, g, kept, bias, rows, columns, _CODES[activation], width
-    launch(backend, _FILE, name, g.dtype, (grid[0], down), block, *arguments)
-    if down > 1:
-        grid, block = by_columns(down, columns, down)
-        launch(backend, _FILE, "column_sums", g.dtype, grid, block, d_bias, sums, down, columns)
+    with partial_sums(backend, down, d_bias) as (sums,):
+        arguments = d_x, sums, g, kept, bias, rows, columns, _CODES[activation], width
+        launch(backend, _FILE, name, g.dtype, (grid[0], down), block, *arguments)
 
 
 # The ops

@@ -64,18 +64,12 @@ def _adjoint_cuda(backend: Backend, out: Array, g: Array, ids: Array, rows: int)
     most = grids.BLOCKS * _WARPS // 4
     # The partial tables together are no larger than `g`.
     slices = min(max(count // max(rows, WARP), 1), most)
-    owners = grids.power_of_two(min(rows, most // slices), 1, most)
-    sums = out if slices == 1 else backend.empty((slices, rows * columns), g.dtype)
-    arguments = sums, g, ids, count, rows, columns, grids.pieces(count, slices), slices, owners
+    owners = grids.power_of_two(min(rows, most // slices), 1, 1 << most.bit_length())
     grid, block = (grids.pieces(slices * owners, _WARPS),), (WARP, _WARPS)
-    width = grids.pack_width(columns, sums, g)
-    grids.launch(backend, "embedding.cu", name, g.dtype, grid, block, *arguments, width)
-    if slices > 1:
-        (across, _), tile = grids.by_columns(slices, out.size, 1)
-        totals = out, sums, slices, out.size
-        grids.launch(
-            backend, "bias_activation.cu", "column_sums", g.dtype, (across,), tile, *totals
-        )
+    sizes = count, rows, columns, grids.pieces(count, slices), slices, owners
+    with grids.partial_sums(backend, slices, out) as (sums,):
+        arguments = sums, g, ids, *sizes, grids.pack_width(columns, sums, g)
+        grids.launch(backend, "embedding.cu", name, g.dtype, grid, block, *arguments)
 
 
 class _Embedding(Fused):

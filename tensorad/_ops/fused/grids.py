@@ -7,6 +7,8 @@ never on the device, so that sums repeat bit for bit.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tensorad._backend.cuda_launch import MAX_THREADS, WARP, Dimensions, hand_written
@@ -16,10 +18,11 @@ from tensorad._backend.protocol import Array, Backend
 
 THREADS = 256  # in a block
 BLOCKS = 2048  # enough to fill the largest GPU; beyond that, threads loop
+ROW_BLOCKS = 16384  # of kernels on rows, whose small blocks would leave the last wave half empty
 BATCH = 8  # the elements that a thread takes before more threads are worth another reduction
-
-
+HELD = 4  # packs of a row that a thread keeps in registers: HELD in prelude.cuh
 PACK_BYTES = 16  # of the widest load and store
+LINE_BYTES, SECTOR_BYTES = 128, 32  # of the cache, and the least that it fetches
 
 
 def pieces(size: int, piece: int) -> int:
@@ -39,15 +42,29 @@ def require(name: str, shape: Shape, *arrays: Array) -> None:
             raise ValueError(f"{name}: got an array of shape {array.shape}, expected {shape}.")
 
 
+def _in_rows(rows: int, width: int) -> tuple[Dimensions, Dimensions]:
+    height = 1 if width > WARP else power_of_two(rows, WARP // width, THREADS // width)
+    return (min(pieces(rows, height), ROW_BLOCKS),), (width, height)
+
+
 def by_rows(name: str, rows: int, columns: int) -> tuple[Dimensions, Dimensions]:
     """Return the grid and the block in which the threads along x share a row."""
     if not columns:
         raise ValueError(f"{name}: got no classes, but needs at least one.")
     width = power_of_two(columns, 1, WARP)
-    if columns > WARP * BATCH:
-        width = power_of_two(pieces(columns, BATCH), WARP, MAX_THREADS)
-    height = 1 if width > WARP else power_of_two(rows, WARP // width, THREADS // width)
-    return (min(pieces(rows, height), BLOCKS),), (width, height)
+    if columns > WARP * HELD:  # so that the rows in progress fit the first cache together
+        width = power_of_two(pieces(columns, HELD), WARP, MAX_THREADS)
+    return _in_rows(rows, width)
+
+
+def threads_to_hold(packs: int, pack_bytes: int) -> int:
+    """Return how many threads keep a row in registers, and read a cache line of it at a time."""
+    return max(pieces(packs, HELD), min(packs, LINE_BYTES // pack_bytes))
+
+
+def by_held_rows(rows: int, threads: int) -> tuple[Dimensions, Dimensions]:
+    """Return the grid and the block in which about that many threads keep a `RowPart` each."""
+    return _in_rows(rows, power_of_two(threads, 1, MAX_THREADS // 2))
 
 
 def by_columns(rows: int, columns: int, depth: int) -> tuple[Dimensions, Dimensions]:
@@ -85,3 +102,22 @@ def launch(
 ) -> None:
     """Queue the kernel `name` of `kernels/cuda/<file>`."""
     hand_written(file, name, real).launch(backend, grid, block, *arguments)
+
+
+@contextmanager
+def partial_sums(backend: Backend, count: int, *sums: Array) -> Iterator[list[Array]]:
+    """Give room for `count` partial sums of one array or of two alike, and then add them up.
+
+    A single one is the sum already, and takes no scratch and no launch.
+    """
+    if count == 1:
+        yield list(sums)
+        return
+    size, real = sums[0].size, sums[0].dtype
+    parts = backend.empty((len(sums), count, size), real)
+    yield [parts[number] for number in range(len(sums))]
+    width = power_of_two(size, 1, WARP if count <= WARP * BATCH else SECTOR_BYTES // real.itemsize)
+    height = power_of_two(pieces(count, 4), WARP // width, MAX_THREADS // width)
+    width = THREADS if height == 1 else width
+    grid, arguments = (pieces(size, width), len(sums)), (*(*sums, None)[:2], parts, count, size)
+    launch(backend, "sums.cu", "column_sums", real, grid, (width, height), *arguments)

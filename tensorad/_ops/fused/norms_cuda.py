@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import isqrt
+from math import isqrt, prod
 
 from tensorad._backend.cuda_launch import WARP, Dimensions
 from tensorad._backend.protocol import Array, Backend
@@ -29,14 +29,19 @@ def _optional(name: str, x: Array, affine: Sequence[Array]) -> list[Array]:
     return [*affine, None, None][:2]
 
 
+def _by_rows(x: Array, width: int) -> tuple[Dimensions, Dimensions]:
+    rows, columns = x.shape
+    return grids.by_held_rows(rows, grids.threads_to_hold(columns // width, width * x.itemsize))
+
+
 def layer_norm(
     backend: Backend, out: Sequence[Array], x: Array, *affine: Array, eps: float, centred: bool
 ) -> None:
     """Write the result, and the mean and the variance of each row."""
-    name, (rows, columns) = "layer_norm", x.shape
+    name = "layer_norm"
     launch = _launcher(backend, name, x, out[:1], out[1:])
-    width = pack_width(columns, x, out[0], *affine)
-    plan = grids.by_rows(name, rows, columns // width)
+    width = pack_width(x.shape[1], x, out[0], *affine)
+    plan = _by_rows(x, width)
     launch(name, *plan, *out, x, *_optional(name, x, affine), *x.shape, eps, int(centred), width)
 
 
@@ -46,17 +51,18 @@ def layer_norm_adjoint(
     """Write the cotangents of `x` and, if there is a weight, of that and of the bias."""
     name, (d_x, *d_affine), (g, x, mean, variance, *affine) = "layer_norm_adjoint", out, operands
     launch = _launcher(backend, name, x, (g, d_x), (mean, variance))
-    (rows, columns), (weight, _) = x.shape, _optional(name, x, affine)
-    if affine:  # first, since `d_x` may be `g`
-        require(name, (columns,), *d_affine)
-        (across, down), block = grids.by_columns(rows, columns, BATCH)
-        parts = d_affine if down == 1 else [backend.empty((down, columns), x.dtype) for _ in "wb"]
-        launch("layer_norm_affine", (across, down), block, *parts, *operands[:4], *x.shape, eps)
-        if down > 1:
-            launch("layer_norm_totals", (across, 2), block, *d_affine, *parts, down, columns)
-    width = pack_width(columns, x, g, d_x, weight)
-    plan = grids.by_rows(name, rows, columns // width)
-    launch(name, *plan, d_x, *operands[:4], weight, *x.shape, eps, int(centred), width)
+    weight, _ = _optional(name, x, affine)
+    width = pack_width(x.shape[1], x, g, d_x, weight)
+    (blocks,), block = _by_rows(x, width)
+    arguments = *operands[:4], weight, *x.shape, eps, int(centred), width
+    if not affine:
+        launch(name, (blocks,), block, d_x, None, None, *arguments)
+        return
+    require(name, x.shape[1:], *d_affine)
+    # Each block leaves sums, and its threads are so heavy that a quarter as many fill a device.
+    blocks = min(blocks, pieces(grids.BLOCKS * THREADS // 4, prod(block)))
+    with grids.partial_sums(backend, blocks, *d_affine) as sums:
+        launch(name, (blocks,), block, d_x, *sums, *arguments)
 
 
 def by_channels(samples: int, channels: int, run: int) -> tuple[Dimensions, Dimensions]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._backend.cuda_launch import WARP, Dimensions
+from tensorad._backend.cuda_launch import Dimensions
 from tensorad._backend.layout import Shape
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.node import Node
@@ -20,12 +20,10 @@ from tensorad._ops.elementwise import exp, log, select
 from tensorad._ops.families import total
 from tensorad._ops.fused import grids
 from tensorad._ops.fused.base import Fused, empty_like, scaled
-from tensorad._ops.fused.grids import launch, pack_width, pieces, power_of_two, require
+from tensorad._ops.fused.grids import launch, pack_width, pieces, require
 from tensorad._ops.pointwise import fit, real_of, scale, spread_over, summed
 from tensorad._ops.reduction import max_op
 
-_HELD = 4  # packs of a row, in each thread's registers: HELD in softmax.cu
-_WIDEST = 512  # threads to a row
 _ENOUGH_THREADS = 1 << 16  # to keep a large GPU's memory busy
 
 _quietly = np.errstate(all="ignore")  # infinities are ordinary input here
@@ -136,15 +134,12 @@ def _division(axes: Shape, *arrays: Array) -> tuple[tuple[Dimensions, Dimensions
     columns, step = prod(x.shape[axes[0] : axes[-1] + 1]), prod(x.shape[axes[-1] + 1 :])
     rows = x.size // max(columns, 1)
     pack = pack_width(columns, *arrays) if step == 1 else 1
-    threads = pieces(columns, _HELD * pack)
-    if step == 1:  # a row's threads together read at least a cache line, if the row has one
-        threads = max(threads, min(pieces(columns, pack), 128 // (pack * x.itemsize)))
-    elif step * x.itemsize >= 32:  # adjacent rows lie side by side, so a warp should take many
+    threads = pieces(columns, grids.HELD)
+    if step == 1:
+        threads = grids.threads_to_hold(columns // pack, pack * x.itemsize)
+    elif step * x.itemsize >= grids.SECTOR_BYTES:  # rows lie side by side: a warp should take many
         threads = min(threads, pieces(_ENOUGH_THREADS, max(rows, 1)))
-    width = power_of_two(threads, 1, _WIDEST)
-    height = 1 if width > WARP else power_of_two(rows, WARP // width, grids.THREADS // width)
-    grid = (min(pieces(rows, height), grids.BLOCKS),)
-    return (grid, (width, height)), (rows, columns, step, pack)
+    return grids.by_held_rows(rows, threads), (rows, columns, step, pack)
 
 
 def _rows_cuda(name: str, backend: Backend, out: Array, *operands: Array, axes: Shape) -> None:

@@ -19,6 +19,8 @@ from tensorad._ops.fused.grids import BATCH, by_rows, launch, pieces
 
 Division = tuple[Dimensions, Dimensions]
 
+_LONGEST = 2**31 - 1 - WARP  # windows.cu counts along an axis in 32 bits
+
 
 class Axis(NamedTuple):
     """Tap `t` of window `w` lies at `w * stride + t * dilation - padding`, maybe beyond the ends.
@@ -108,5 +110,12 @@ def launch_windows(
     backend: Backend, name: str, division: Division, axes: Axes, out: Array, *arguments: Any
 ) -> None:
     """Queue a kernel of windows.cu. Each takes its result first, and the axes last."""
+    for axis in axes:
+        reach = max(axis.size + 2 * axis.padding, axis.extent) + max(axis.stride, axis.dilation)
+        if reach > _LONGEST:
+            raise ValueError(
+                f"{name}: got an axis of {axis.size} elements whose windows reach {reach}, but on "
+                f"CUDA they may reach at most {_LONGEST}. Split the input along that axis."
+            )
     fields = [*axes[0], *axes[1]]
     launch(backend, "windows.cu", name, out.dtype, *division, out, *arguments, fields)

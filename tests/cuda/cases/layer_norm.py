@@ -52,10 +52,11 @@ def adjoint_case(op, shape, affine, dtype, **params):
 
 
 # Several warps to a row, packed and not; several rows to a warp, with a ragged last block; one
-# element; and enough rows for two stages of column sums.
+# element; enough rows for two stages of column sums; and more of a row than registers hold.
 _ROWS = [
     ((3, 1100), 2, True), ((2, 301), 1, False), ((37, 12), 2, True), ((33, 10), 0, True),
     ((1, 1), 2, True), ((150, 37), 1, True), ((9, 8), 0, False), ((70, 32), 1, False),
+    ((3, 2101), 2, True),
 ]  # fmt: skip
 
 CASES = {
