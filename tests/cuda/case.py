@@ -1,5 +1,6 @@
 """What a case for a hand-written kernel is, and how it is run."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +31,17 @@ def _garbage(shape, dtype):
     return np.full(shape, np.nan if dtype.kind == "f" else 77, dtype)
 
 
-def run(backend, op, operands, params, overwrites=()):
+def _shifted(backend, values):
+    """Return a copy on the device that starts one element past an aligned address."""
+    return backend.from_host(np.insert(values.ravel(), 0, 0))[1:].reshape(values.shape)
+
+
+def run(backend, op, operands, params, overwrites=(), misaligned=False):
     """Return the results of `op` on `backend`. Outputs start as NaN, or as their operand."""
-    arrays = [backend.from_host(operand) for operand in operands]
+    upload = partial(_shifted, backend) if misaligned else backend.from_host
+    arrays = [upload(operand) for operand in operands]
     specs = op.infer(*arrays, **params) if op.outputs > 1 else [op.infer(*arrays, **params)]
-    outs = [backend.from_host(_garbage(*spec)) for spec in specs]
+    outs = [upload(_garbage(*spec)) for spec in specs]
     outs[: len(overwrites)] = [arrays[position] for position in overwrites]
     with backend.activate():
         op.compute(backend, outs if op.outputs > 1 else outs[0], *arrays, **params)
@@ -52,8 +59,10 @@ def assert_close(result, expected, terms=1):
     assert_allclose(result, expected, rtol=16 * eps, atol=4 * eps * np.sqrt(terms))
 
 
-def check(backend, case, in_place=False):
-    results = run(backend, case.op, case.operands, case.params, case.overwrites if in_place else ())
+def check(backend, case, in_place=False, misaligned=False):
+    """Compare the results of a case with those expected, and return their bytes."""
+    overwrites = case.overwrites if in_place else ()
+    results = run(backend, case.op, case.operands, case.params, overwrites, misaligned)
     terms = case.terms
     if not isinstance(terms, tuple):
         terms = [1] * (len(results) - 1) + [terms]
@@ -61,6 +70,7 @@ def check(backend, case, in_place=False):
     for at, (result, expected, count) in enumerate(zip(results, case.expected, terms, strict=True)):
         assert result.dtype.kind != "f" or result.dtype == case.operands[like.get(at, 0)].dtype
         assert_close(result, expected, count)
+    return [result.tobytes() for result in results]
 
 
 def agrees_with_the_composite(backend, op, *operands, **params):

@@ -2,9 +2,10 @@
 
 A fault kills the process, so test_emulator.py runs this as a program:
 
-    python -m tests.cuda.guarded [OLD NEW]
+    python -m tests.cuda.guarded [FILE OLD NEW]
 
-Given OLD and NEW, it first replaces the one by the other in the kernel sources.
+It prints the kernels that it has launched. Given a kernel file, it runs only the cases of that,
+with OLD replaced by NEW in the sources.
 """
 
 import ctypes
@@ -17,7 +18,8 @@ import numpy as np
 from tensorad._backend import cuda, cuda_launch
 from tests.cuda import standin
 from tests.cuda.case import check
-from tests.cuda.cases import CASES
+from tests.cuda.cases import BY_FILE, CASES
+from tests.cuda.standin.runtime import machine
 
 PAGE = mmap.PAGESIZE
 _libc = ctypes.CDLL(None)
@@ -35,18 +37,20 @@ def guarded_pointer(cupy, nbytes, at_end):
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(start, nbytes, pages), 0)
 
 
-def main(*edit):
+def main(file=None, *edit):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     cupy = sys.modules["cupy"] = standin.new_cupy()
     read = cuda_launch.kernel_source
     if edit:
         cuda_launch.kernel_source = lambda *path: read(*path).replace(*edit)
     backend = cuda.backend(0)
-    for name, make in CASES.items():
-        print(name, flush=True)
+    for name, make in BY_FILE.get(file, CASES).items():
+        print(name, file=sys.stderr, flush=True)
+        case = make(np.float32)
         for at_end in (True, False):
             backend._lend = lambda nbytes, at_end=at_end: guarded_pointer(cupy, nbytes, at_end)
-            check(backend, make(np.float32))
+            check(backend, case)
+    print(*set(machine.launches))
 
 
 if __name__ == "__main__":

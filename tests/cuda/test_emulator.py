@@ -14,7 +14,7 @@ from tensorad._backend import cuda, cuda_launch
 from tensorad._ops.fused import grids
 from tests.cuda import emulator
 from tests.cuda.case import check
-from tests.cuda.cases import BY_FILE, CASES
+from tests.cuda.cases import BY_FILE
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated_cuda")]
 
@@ -28,14 +28,15 @@ BARRIERS = [
 
 
 def run_guarded(*edit):
-    assert not edit or any(edit[0] in text for text in SOURCES.values())
+    assert not edit or any(edit[1] in text for text in SOURCES.values())
     command = [sys.executable, "-m", "tests.cuda.guarded", *edit]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
-def test_no_kernel_leaves_its_buffers():
+def test_every_kernel_has_a_case_and_none_leaves_its_buffers():
     done = run_guarded()
-    assert (done.returncode, done.stdout.split()) == (0, list(CASES)), done.stderr
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert set(done.stdout.split()) == set(emulator.kernel_names("".join(SOURCES.values())))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_no_kernel_leaves_its_buffers():
     ids=["read past the end", "read before the start", "shared array overrun"],
 )
 def test_a_planted_overrun_kills_the_process(old, new, signals):
-    done = run_guarded(old, new)
+    done = run_guarded("cross_entropy.cu", old, new)
     assert -done.returncode in [signal.Signals[f"SIG{name}"] for name in signals.split()]
 
 
@@ -59,15 +60,9 @@ def test_removing_any_barrier_fails_a_case(emulated_cuda, monkeypatch, file, spa
     monkeypatch.setattr(cuda_launch, "kernel_source", lambda folder, name: sources[name])
     monkeypatch.setattr(grids, "hand_written", cache(cuda_launch.hand_written.__wrapped__))
     with pytest.raises(AssertionError, match=r"Not equal to tolerance|Arrays are not equal"):
-        for make in BY_FILE.get(file, CASES).values():
+        for make in BY_FILE["layer_norm.cu" if file == "prelude.cuh" else file].values():
             for emulated_cuda.descending in (False, True):
                 check(cuda.backend(0), make(np.float32))
-
-
-def test_every_kernel_has_a_case(emulated_cuda):
-    for make in CASES.values():
-        check(cuda.backend(0), make(np.float32))
-    assert set(emulated_cuda.launches) == set(emulator.kernel_names("".join(SOURCES.values())))
 
 
 PROBES = """

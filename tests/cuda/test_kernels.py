@@ -3,40 +3,59 @@
 import numpy as np
 import pytest
 
-from tensorad._backend import cuda
-from tensorad._ops.fused import grids
+from tensorad._ops.fused import grids, max_pool, windows
 from tests.cuda.case import check, run
 from tests.cuda.cases import CASES
+from tests.cuda.standin.runtime import machine
 
-every_case = pytest.mark.parametrize("name", CASES)
-both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-
-
-@both_dtypes
-@every_case
-def test_values(cuda_backend, name, dtype):
-    check(cuda_backend, CASES[name](dtype))
-
-
-@every_case
-def test_an_output_may_be_its_input(cuda_backend, name):
-    check(cuda_backend, CASES[name](np.float32), in_place=True)
+# These tests turn the emulator's thread order round themselves. A GPU then just runs twice.
+once_on_each = pytest.mark.parametrize(
+    "cuda_backend",
+    [
+        pytest.param("ascending", marks=pytest.mark.emulated, id="emulator"),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
 
 
-@every_case
-def test_threads_loop_when_the_grid_is_capped(cuda_backend, name, monkeypatch):
-    monkeypatch.setattr(grids, "BLOCKS", 2)
-    check(cuda_backend, CASES[name](np.float64))
+@once_on_each
+@pytest.mark.parametrize("name", CASES)
+def test_float32_repeats_bit_for_bit_in_any_order_and_in_place(cuda_backend, name, monkeypatch):
+    case, results = CASES[name](np.float32), []
+    for descending in (False, True):
+        monkeypatch.setattr(machine, "descending", descending)
+        results.append(check(cuda_backend, case))
+        if case.overwrites:
+            results.append(check(cuda_backend, case, in_place=True))
+    assert all(result == results[0] for result in results)
 
 
-@pytest.mark.emulated
-@every_case
-def test_results_do_not_depend_on_the_thread_order(emulated_cuda, name):
-    case = CASES[name](np.float32)
-    first = run(cuda.backend(0), case.op, case.operands, case.params)
-    emulated_cuda.descending = True
-    second = run(cuda.backend(0), case.op, case.operands, case.params)
-    assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
+@once_on_each
+@pytest.mark.parametrize("name", CASES)
+def test_float64_on_misaligned_arrays_and_on_a_capped_grid(cuda_backend, name, monkeypatch):
+    case = CASES[name](np.float64)
+    check(cuda_backend, case, misaligned=True)
+    monkeypatch.setattr(machine, "descending", True)
+    monkeypatch.setattr(grids, "BLOCKS", 3)  # nothing may rely on a power of two
+    monkeypatch.setattr(grids, "ROW_BLOCKS", 2)
+    check(cuda_backend, case)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 3), (3, 300), (40, 37), (300, 9)])
+def test_partial_sums_are_added_up(cuda_backend, count, size):
+    parts = np.random.default_rng(0).integers(-9, 10, (2, count, size)).astype(np.float32)
+    sums = [cuda_backend.empty((size,), parts.dtype) for _ in parts]
+    with cuda_backend.activate(), grids.partial_sums(cuda_backend, count, *sums) as rooms:
+        for room, part in zip(rooms, parts, strict=True):
+            cuda_backend.xp.copyto(room, cuda_backend.from_host(part.reshape(room.shape)))
+    np.testing.assert_array_equal([cuda_backend.to_host(x) for x in sums], parts.sum(1))
+
+
+def test_windows_beyond_32_bits_are_refused(cuda_backend):
+    axes = windows.UNIT, windows.Axis(4, 1, 2, stride=2**31 - 3)
+    with pytest.raises(ValueError, match="Split the input"):
+        run(cuda_backend, max_pool.max_pool, [np.ones((1, 1, 1, 4))], {"axes": axes})
 
 
 @pytest.mark.parametrize("shape", [(2**40, 1), (1, 2**35), (2**20, 2**14), (2**27, 33)])

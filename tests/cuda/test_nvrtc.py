@@ -13,12 +13,13 @@ from tests.tools import installed_cupy, missing
 
 pytestmark = pytest.mark.nvrtc
 
-KERNELS = [
-    (path.name, name)
+KERNELS = {
+    path.name: kernel_names(path.read_text())
     for path in sorted(Path(__file__).parents[2].glob("kernels/cuda/*.cu"))
-    for name in kernel_names(path.read_text())
-]
-assert KERNELS
+}
+assert KERNELS and all(KERNELS.values())
+
+USES_DOUBLE = {"updates.cu": "the rate, the momentum and the step counts are float64"}
 
 REGISTERS_OF_A_BLOCK = 65536
 PTX_TYPES = {
@@ -64,18 +65,26 @@ def resources(log, name):
     return tuple(map(int, re.search(pattern, log, re.DOTALL).groups()))
 
 
+# One test to a build, since parallel workers share none.
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", REALS, ids=str)
-@pytest.mark.parametrize(("file", "name"), KERNELS)
-def test_kernel_compiles_cleanly_to_its_signature(build, file, name, dtype, architecture):
-    kernel = hand_written(file, name, dtype)
-    ptx, log = build(kernel.source, architecture)
+@pytest.mark.parametrize("file", KERNELS)
+def test_kernels_compile_cleanly_and_never_widen_float32(build, file, dtype, architecture):
+    kernels = [hand_written(file, name, dtype) for name in KERNELS[file]]
+    ptx, log = build(kernels[0].source, architecture)
     assert "warning" not in log
-    spilled, registers = resources(log, name)
-    assert spilled == 0
-    assert registers * kernel.most_threads <= REGISTERS_OF_A_BLOCK  # else it cannot launch
+    assert not re.search(r"\b(atom|red)\.", ptx)  # the order of atomic sums varies
+    assert (".f64" in ptx) == (dtype == np.float64 or file in USES_DOUBLE)
+    assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}  # no array in local memory
+    for kernel in kernels:
+        spilled, registers = resources(log, kernel.name)
+        assert spilled == 0, kernel.name
+        assert registers * kernel.most_threads <= REGISTERS_OF_A_BLOCK, kernel.name
+        assert_has_its_signature(kernel, ptx)
 
-    declared = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)[1]
+
+def assert_has_its_signature(kernel, ptx):
+    declared = re.search(rf"\.entry {kernel.name}\((.*?)\)", ptx, re.DOTALL)[1]
     assert re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", declared) == [
         "b8"
         if parameter.is_table
@@ -84,13 +93,6 @@ def test_kernel_compiles_cleanly_to_its_signature(build, file, name, dtype, arch
         else PTX_TYPES[parameter.dtype.name]
         for parameter in kernel.parameters
     ]
-    assert not re.search(r"\b(atom|red)\.", ptx)  # the order of atomic sums varies
-
-
-@pytest.mark.parametrize("file", ["cross_entropy.cu", "bias_activation.cu"])
-def test_float32_kernels_never_compute_in_double(build, file):
-    kernel = hand_written(file, file.removesuffix(".cu"), np.dtype(np.float32))
-    assert ".f64" not in build(kernel.source, "sm_90")[0]
 
 
 def test_a_spill_shows_in_the_log(build):
