@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorad._backend.device import DeviceLike
-from tensorad._backend.dtypes import checked_dtype
-from tensorad._backend.layout import Shape
 from tensorad._core.dispatch import common_backend
-from tensorad._ops.creation import as_tensor, zeros
+from tensorad._core.tensor import Tensor
+from tensorad._ops.creation import as_tensor
 from tensorad._ops.pointwise import cast
-from tensorad.nn._module import Parameter
 
 
 def refuse_unsupported(name: str, **arguments: tuple[Any, Any]) -> None:
@@ -42,12 +39,9 @@ def checked_probability(name: str, argument: str, value: Any) -> float:
     return float(value)
 
 
-def new_parameter(name: str, shape: Shape, device: DeviceLike | None, dtype: Any) -> Parameter:
-    """Return a layer's parameter, all zeros, in float32 unless `dtype` is given."""
-    dtype = checked_dtype(name, np.float32 if dtype is None else dtype)
-    if dtype.kind != "f":
-        raise TypeError(f"{name}: got dtype {dtype}, expected a floating one.")
-    return Parameter(zeros(shape, dtype, device=device))
+def at_least_single(x: Tensor) -> Tensor:
+    """Return a floating `x` in float32 if it is float16, else as it is."""
+    return cast(x, np.promote_types(x.dtype, np.float32))
 
 
 def floating_operands(name: str, *operands: Any, like: int = 0) -> list[Any]:

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import unwrap
+from itertools import product
 from reprlib import recursive_repr
 from textwrap import indent
+from types import FunctionType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tensorad._backend.device import DeviceLike, find_backend
 from tensorad._backend.dtypes import checked_dtype
+from tensorad._backend.layout import Shape
 from tensorad._core.tensor import Tensor
-from tensorad._ops.creation import asarray, convert, stop_gradient, zeros_like
+from tensorad._ops.creation import asarray, convert, stop_gradient, zeros, zeros_like
+from tensorad.nn._arguments import refuse_unsupported
 from tensorad.nn._hooks import Hook, add_hook, call_with_hooks
+
+# PyTorch's ways for a module to change what is saved or loaded.
+_STATE_METHODS = (
+    "get_extra_state",
+    "set_extra_state",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+)
 
 
 class Parameter(Tensor):
@@ -29,6 +42,14 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(stop_gradient(asarray(data)), requires_grad=requires_grad)
+
+
+def new_parameter(name: str, shape: Shape, device: DeviceLike | None, dtype: Any) -> Parameter:
+    """Return a layer's parameter, all zeros, in float32 unless `dtype` is given."""
+    dtype = checked_dtype(name, np.float32 if dtype is None else dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"{name}: got dtype {dtype}, expected a floating one.")
+    return Parameter(zeros(shape, dtype, device=device))
 
 
 class IncompatibleKeys(NamedTuple):
@@ -71,13 +92,48 @@ class Module:
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 
+    def _only_runs(self, forward: Callable[..., Any]) -> bool:
+        """Whether a call runs that function and nothing else: it is not replaced or hooked."""
+        return not self._hooks and getattr(self.forward, "__func__", None) is forward
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
-            raise TypeError(
-                f"{type(self).__name__}: {name} is a parameter, and a {type(value).__name__} in "
-                f"its place would no longer train. Assign an nn.Parameter, or set {name}.data."
-            )
+        if fault := self._assignment_fault(name, value):
+            raise TypeError(f"{type(self).__name__}: {name} {fault}")
+        if isinstance(value, Parameter):  # or it would be listed as both
+            self._forget_buffer(name)
         object.__setattr__(self, name, value)
+
+    def _assignment_fault(self, name: str, value: Any) -> str | None:
+        """Return how that attribute would hide something from training or saving, if it would."""
+        if value is None:
+            return None
+        old, kind = vars(self).get(name), type(value).__name__
+        if isinstance(old, Parameter) and not isinstance(value, Parameter):
+            return (
+                f"is a parameter, and a {kind} in its place would no longer train. Assign an "
+                f"nn.Parameter, or set {name}.data."
+            )
+        if isinstance(old, Module) and not isinstance(value, Module):
+            return f"is a child module, and a {kind} cannot take its place. Assign a Module."
+        if not isinstance(value, Tensor) and name in dict(self._buffers):
+            return f"is a buffer, and a {kind} cannot take its place. Assign a ta.tensor."
+        inner = unwrap(value) if type(value) is FunctionType else None  # as by `ta.checkpoint`
+        if isinstance(inner, Module) and {*map(id, inner.parameters())}.difference(
+            map(id, self.parameters())
+        ):
+            return (
+                f"would be a function around a {type(inner).__name__}, whose parameters would be "
+                "neither trained nor saved. Assign the module itself, and wrap it in forward."
+            )
+        return None
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._forget_buffer(name)
+
+    def _forget_buffer(self, name: str) -> None:
+        if name in dict(self._buffers):
+            self._buffers = tuple([entry for entry in self._buffers if entry[0] != name])
 
     def _checked_name(self, name: str, kind: type) -> str:
         """Return `name` if a child, parameter or buffer of that kind may take it."""
@@ -119,12 +175,18 @@ class Module:
         return add_hook(self, hook, True, prepend, with_kwargs)
 
     def register_forward_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
     ) -> Hook:
         """Call `hook(module, args, output)` after each call. It may return another output.
 
         With `with_kwargs`, it takes the keywords after `args`. The result has `remove()`.
         """
+        refuse_unsupported("register_forward_hook", always_call=(always_call, False))
         return add_hook(self, hook, False, prepend, with_kwargs)
 
     # Walking the tree
@@ -138,15 +200,16 @@ class Module:
         return (child for _, child in self.named_children())
 
     def named_modules(
-        self, *, prefix: str = "", remove_duplicate: bool = True
+        self, memo: None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
         """Yield this module and each one below it once, with its dotted name."""
+        refuse_unsupported("named_modules", memo=(memo, None))
         pairs = [(at.removesuffix("."), m) for at, m in self._walk(prefix and prefix + ".")]
         return _once(pairs) if remove_duplicate else iter(pairs)
 
-    def modules(self) -> Iterator[Module]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
         """Yield this module and each one below it once."""
-        return (module for _, module in self.named_modules())
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -222,6 +285,8 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module below."""
+        if mode not in (False, True):
+            raise ValueError(f"train: mode is {mode!r}, expected True or False.")
         self.training = mode
         for child in self.children():
             child.train(mode)
@@ -241,12 +306,24 @@ class Module:
         """Clear the gradient of every parameter."""
         clear_gradients(self.parameters(), set_to_none)
 
-    def to(self, device: DeviceLike | None = None, dtype: Any = None) -> Self:
+    def to(
+        self,
+        device: DeviceLike | Tensor | None = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        *,
+        memory_format: None = None,
+    ) -> Self:
         """Move the parameters and buffers, or convert the floating ones, in place.
 
         They stay the same objects, so an optimizer that holds them stays valid.
         """
-        if isinstance(device, np.dtype | type):  # PyTorch's `module.to(dtype)`
+        refuse_unsupported(
+            "to", non_blocking=(non_blocking, False), memory_format=(memory_format, None)
+        )
+        if isinstance(device, Tensor):  # PyTorch's `module.to(tensor)`
+            dtype, device = device.dtype, device.device
+        elif isinstance(device, np.dtype | type):  # PyTorch's `module.to(dtype)`
             device, dtype = None, device
         if device is not None:
             device = find_backend(device).name
@@ -289,20 +366,33 @@ class Module:
     # State
 
     def _state(self) -> dict[str, Tensor]:
+        owners = list(self._walk())
+        for (_, owner), method in product(owners, _STATE_METHODS):
+            if hasattr(type(owner), method):
+                raise NotImplementedError(
+                    f"{type(owner).__name__}: defines {method}, which would never be called. Keep "
+                    "its state in buffers, or edit the dict before loading it."
+                )
         return {
             prefix + name: tensor
-            for prefix, owner in self._walk()
+            for prefix, owner in owners
             for name, tensor in owner._attributes(Parameter) + owner._own_buffers(saved_only=True)
         }
 
-    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
+    def state_dict(
+        self, *, destination: None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
         """Return a snapshot of the parameters and buffers, under PyTorch's keys."""
+        refuse_unsupported(
+            "state_dict", destination=(destination, None), keep_vars=(keep_vars, False)
+        )
         return {prefix + name: tensor.detach() for name, tensor in self._state().items()}
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
         """Copy tensors or NumPy arrays into the parameters and buffers: all of them, or none."""
+        refuse_unsupported("load_state_dict", assign=(assign, False))
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"load_state_dict: got a {type(state_dict).__name__}, expected a dict of tensors, "

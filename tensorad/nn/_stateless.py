@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from tensorad._core.handle import ARRAY
 from tensorad._core.tensor import Tensor, snapshot
@@ -25,7 +25,9 @@ def functional_call(module: Module, params: Mapping[str, Any], /, *args: Any, **
     module : Module
     params : dict
         Tensors or arrays, by the names of `named_parameters` and `named_buffers`. What is left out
-        keeps its value, and a tied weight needs only one of its names.
+        keeps its value, and a tied weight needs only one of its names. A buffer that the call
+        updates, as a batch norm's in training, is updated in `params` and not in the module, so it
+        must be a tensor.
 
     Examples
     --------
@@ -68,11 +70,21 @@ def functional_call(module: Module, params: Mapping[str, Any], /, *args: Any, **
             if id(old) in values or id(root_of(old)) in values
         ]
         lent = len(_lent)
+        copies = [(k, v, v._version) for k, v in new.values() if v is not params[k]]
         try:
             for members, key, _, value in swapped:
                 members[key] = value
                 _lent.append(value)
-            return module(*args, **kwargs)
+            result = module(*args, **kwargs)
+            if written := [key for key, copy, version in copies if copy._version != version]:
+                raise TypeError(
+                    f"{name}: the call updates {', '.join(written)}, which must therefore be given "
+                    "as tensors. Convert them once with ta.tensor, or call .eval()."
+                )
+            for members, key, old, value in swapped:
+                if members.get(key) is not value and id(old) in new:  # as by `self.n = self.n + 1`
+                    cast("dict[str, Any]", params)[new[id(old)][0]] = members.get(key)
+            return result
         finally:
             for members, key, old, _ in swapped:
                 members[key] = old

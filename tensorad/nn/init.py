@@ -21,7 +21,7 @@ __all__ = [
     "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
-Source = random.Generator | None
+_Source = random.Generator | None
 
 _GAINS = {"sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75, "linear": 1.0} | {
     f"conv{kind}{rank}d": 1.0 for kind in ("", "_transpose") for rank in (1, 2, 3)
@@ -43,7 +43,7 @@ def _filled(tensor: Tensor, values: Any) -> Tensor:
     return tensor
 
 
-def _draw(name: str, tensor: Tensor, generator: Source, method: str, *parameters: float) -> Tensor:
+def _draw(name: str, tensor: Tensor, generator: _Source, method: str, *parameters: float) -> Tensor:
     """Return float64 draws on the CPU, in the shape of `tensor`."""
     shape = _shape(name, tensor)
     if tensor.dtype.kind != "f":
@@ -118,13 +118,13 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _filled(tensor, values.reshape(shape))
 
 
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Source = None) -> Tensor:
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: _Source = None) -> Tensor:
     """Fill with uniform draws from `a` up to `b`."""
     return _filled(tensor, _draw("uniform_", tensor, generator, "uniform", a, b))
 
 
 def normal_(
-    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Source = None
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: _Source = None
 ) -> Tensor:
     """Fill with normal draws."""
     return _filled(tensor, _draw("normal_", tensor, generator, "normal", mean, std))
@@ -136,7 +136,7 @@ def trunc_normal_(
     std: float = 1.0,
     a: float = -2.0,
     b: float = 2.0,
-    generator: Source = None,
+    generator: _Source = None,
 ) -> Tensor:
     """Fill with draws from the normal distribution cut off below `a` and above `b`."""
     from scipy.stats import truncnorm
@@ -148,13 +148,13 @@ def trunc_normal_(
     return _filled(tensor, np.clip(values, a, b))
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Source = None) -> Tensor:
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: _Source = None) -> Tensor:
     """Fill with uniform draws of variance `2 * gain**2 / (fan_in + fan_out)`."""
     bound = math.sqrt(3) * _xavier_std("xavier_uniform_", tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Source = None) -> Tensor:
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: _Source = None) -> Tensor:
     """Fill with normal draws of variance `2 * gain**2 / (fan_in + fan_out)`."""
     return normal_(tensor, 0.0, _xavier_std("xavier_normal_", tensor, gain), generator)
 
@@ -164,7 +164,7 @@ def kaiming_uniform_(
     a: float = 0,
     mode: str = "fan_in",
     nonlinearity: str = "leaky_relu",
-    generator: Source = None,
+    generator: _Source = None,
 ) -> Tensor:
     """Fill with uniform draws of variance `calculate_gain(nonlinearity, a)**2 / fan`."""
     bound = math.sqrt(3) * _kaiming_std("kaiming_uniform_", tensor, a, mode, nonlinearity)
@@ -176,14 +176,14 @@ def kaiming_normal_(
     a: float = 0,
     mode: str = "fan_in",
     nonlinearity: str = "leaky_relu",
-    generator: Source = None,
+    generator: _Source = None,
 ) -> Tensor:
     """Fill with normal draws of variance `calculate_gain(nonlinearity, a)**2 / fan`."""
     std = _kaiming_std("kaiming_normal_", tensor, a, mode, nonlinearity)
     return normal_(tensor, 0.0, std, generator)
 
 
-def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Source = None) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: _Source = None) -> Tensor:
     """Fill with `gain` times a random matrix of orthonormal rows or columns.
 
     Axes after the first count as one.

@@ -174,3 +174,53 @@ def test_the_manual_lists_every_layer_optimizer_and_scheduler():
     text = "".join((docs / page).read_text("utf-8") for page in ("layers.md", "training.md"))
     names = [*nn.__all__, *nn.utils.__all__, *ta.optim.__all__, *ta.optim.lr_scheduler.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}`", text)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("1", nn.functional.relu, "1 is a child module, and a function"),
+        ("scale", np.ones(2), "scale is a buffer, and a ndarray"),
+        ("extra", ta.checkpoint(nn.Linear(2, 2)), "function around a Linear"),
+    ],
+)
+def test_an_assignment_may_not_hide_anything_from_training_or_saving(name, value, message):
+    model = network()
+    model.register_buffer("scale", ta.ones(2))
+    before = dict(vars(model))
+    with pytest.raises(TypeError, match=message):
+        setattr(model, name, value)
+    assert [*map(id, vars(model).values())] == [*map(id, before.values())]
+
+
+def test_a_function_around_an_own_child_may_be_kept():
+    model = network()
+    model.first = ta.checkpoint(model[0])
+    assert (model.first(X) == model[0](X)).all()
+
+
+def test_a_buffer_ends_when_it_is_deleted_or_becomes_a_parameter():
+    layer = nn.BatchNorm1d(2, affine=False)
+    layer.running_mean = nn.Parameter(layer.running_mean)
+    del layer.running_var
+    layer.running_var = ta.ones(2)
+    assert [name for name, _ in layer.named_buffers()] == ["num_batches_tracked"]
+    assert list(layer.state_dict()) == ["running_mean", "num_batches_tracked"]
+
+
+def test_state_that_would_not_be_saved_is_refused():
+    class Counting(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    with pytest.raises(NotImplementedError, match="Counting: defines get_extra_state"):
+        nn.Sequential(Counting()).state_dict()
+
+
+def test_train_takes_only_a_truth_value():
+    with pytest.raises(ValueError, match="mode is 'eval'"):
+        network().train("eval")
+
+
+def test_to_takes_the_dtype_of_a_tensor():
+    assert {p.dtype for p in network().to(ta.zeros(1)).parameters()} == {np.dtype(float)}

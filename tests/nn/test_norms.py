@@ -130,6 +130,15 @@ def test_long_sums_of_repeated_values_do_not_drift():
     )
 
 
+def test_a_compiled_batch_norm_does_not_drift_over_many_samples():
+    x = np.maximum(draws(300_000, 4), 0).astype("f")
+    exact = x.astype(float)
+    compiled = ta.compile(lambda x: F.batch_norm(x, None, None, training=True, eps=0))
+    compiled(x)
+    assert_allclose(compiled(x).numpy(), (exact - exact.mean(0)) / exact.std(0), 0, 2e-6)
+    assert compiled.stats.replays == 1
+
+
 def test_a_constant_input_gives_the_bias_exactly(device):
     x = ta.full((70, 70), 12345.678, ta.float32)
     for layer in (nn.LayerNorm(70), nn.BatchNorm1d(70), nn.GroupNorm(2, 70)):

@@ -151,6 +151,35 @@ def test_functional_call_moves_the_buffers_that_are_in_use():
     assert_has_seen(layer.buffers(), BATCHES[1:2])
 
 
+def test_functional_call_refuses_to_lose_an_update_of_numpy_buffers():
+    layer = new_layer()
+    arrays = {key: tensor.numpy() for key, tensor in layer.state_dict().items()}
+    with pytest.raises(TypeError, match="updates running_mean, running_var, num_batches_tracked"):
+        ta.functional_call(layer, arrays, BATCHES[0])
+    assert_has_seen(layer.buffers(), [])
+    out = ta.functional_call(layer.eval(), arrays, BATCHES[0])
+    assert_allclose(out.numpy(), BATCHES[0] / np.sqrt(1 + layer.eps))
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", ta.zeros(3))
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total * 2
+
+
+def test_functional_call_hands_back_a_buffer_that_is_assigned_anew():
+    layer = Summing()
+    state = layer.state_dict()
+    for x in BATCHES[0]:
+        ta.functional_call(layer, state, x)
+    assert_allclose(state["total"].numpy(), BATCHES[0].sum(0))
+    assert not layer.total.any()
+
+
 def test_tracking_can_be_paused_and_reset():
     layer = new_layer()
     layer(BATCHES[0])

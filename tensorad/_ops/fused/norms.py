@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._backend.dtypes import FLOAT64
 from tensorad._backend.layout import Layout, Shape
 from tensorad._backend.protocol import Array
 from tensorad._core.mode import RAW
@@ -28,9 +29,11 @@ from tensorad._ops.elementwise import sqrt
 from tensorad._ops.families import filled, total
 from tensorad._ops.fused import norms_cuda
 from tensorad._ops.fused.base import Fused, empty_like
-from tensorad._ops.pointwise import scale, spread_over
+from tensorad._ops.pointwise import cast, scale, spread_over
 from tensorad._ops.reduction import sum_op
 from tensorad._ops.views import reshaped, view
+
+_LONGEST_NARROW_SUM = 4096  # added in order, more terms than this cost float32 digits
 
 # The definitions
 
@@ -46,12 +49,14 @@ def _fitted(weight: Any, x: Any) -> Any:
 
 def _average(x: Any) -> Any:
     """Return the mean of each row or channel."""
-    return sum_op(x, axes=(1,) if x.ndim == 2 else (0, 2), keepdims=False) / (x.size // x.shape[-2])
+    sums = sum_op(x, axes=(1,), keepdims=False) if x.ndim == 2 else _by_weight(x)
+    return sums / (x.size // x.shape[-2])
 
 
 def _by_weight(x: Any) -> Any:
     """Return the sum of the elements that share each weight."""
-    return sum_op(x, axes=(0,) if x.ndim == 2 else (0, 2), keepdims=False)
+    wide = cast(x, FLOAT64) if x.shape[0] > _LONGEST_NARROW_SUM else x
+    return cast(sum_op(wide, axes=(0,) if x.ndim == 2 else (0, 2), keepdims=False), x.dtype)
 
 
 def _moments(x: Tensor, centred: bool) -> tuple[Any, Any]:
@@ -112,8 +117,6 @@ def _norm_adjoint(
 
 
 # The NumPy forms. `einsum` sums products with no temporary, and short rows faster than `sum`.
-
-_LONGEST_NARROW_SUM = 4096  # it adds in order, so float32 loses digits along a longer axis
 
 
 def _sums(*factors: Array, by_weight: bool = False) -> Array:

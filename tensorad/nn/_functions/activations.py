@@ -22,7 +22,7 @@ from tensorad._ops.pointwise import cast, scale
 from tensorad._ops.shape import one_axis
 from tensorad._ops.special import expit
 from tensorad._ops.views import reshaped
-from tensorad.nn._arguments import floating_operands
+from tensorad.nn._arguments import at_least_single, floating_operands
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
@@ -31,11 +31,6 @@ __all__ = [
 ]  # fmt: skip
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-def at_least_single(x: Tensor) -> Tensor:
-    """Return a floating `x` in float32 if it is float16, else as it is."""
-    return cast(x, np.promote_types(x.dtype, np.float32))
 
 
 def _delivered(result: Tensor, input: Any, inplace: bool) -> Tensor:

@@ -20,8 +20,12 @@ from tensorad._ops.gather import checked_index
 from tensorad._ops.pointwise import cast
 from tensorad._ops.targets import checked_label
 from tensorad._ops.views import permuted, reshaped
-from tensorad.nn._arguments import checked_probability, checked_size, floating_operands
-from tensorad.nn._functions.activations import at_least_single
+from tensorad.nn._arguments import (
+    at_least_single,
+    checked_probability,
+    checked_size,
+    floating_operands,
+)
 from tensorad.nn._functions.reductions import check_reduction, reduced, weighed
 from tensorad.nn._functions.softmax import log_softmax
 

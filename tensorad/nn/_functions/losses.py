@@ -21,8 +21,7 @@ from tensorad._ops.shape import one_axis
 from tensorad._ops.special import xlogy
 from tensorad._ops.tails import softplus
 from tensorad._ops.views import expanded
-from tensorad.nn._arguments import floating_operands
-from tensorad.nn._functions.activations import at_least_single
+from tensorad.nn._arguments import at_least_single, floating_operands
 from tensorad.nn._functions.classification import cross_entropy, nll_loss, one_hot
 from tensorad.nn._functions.reductions import REDUCTIONS, check_reduction, reduced, weighed
 

@@ -19,8 +19,12 @@ from tensorad._ops.fused import norms
 from tensorad._ops.pointwise import cast, shape_of
 from tensorad._ops.shape import several_axes
 from tensorad._ops.views import reshaped
-from tensorad.nn._arguments import checked_size, floating_operands, refuse_unsupported
-from tensorad.nn._functions.activations import at_least_single
+from tensorad.nn._arguments import (
+    at_least_single,
+    checked_size,
+    floating_operands,
+    refuse_unsupported,
+)
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 

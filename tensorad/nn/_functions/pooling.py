@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tensorad._core.tensor import Tensor
 from tensorad._ops.fused.avg_pool import avg_pool
 from tensorad._ops.fused.max_pool import max_pool
 from tensorad._ops.fused.windows import UNIT, Axis, windows_of
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import reshaped
-from tensorad.nn._arguments import floating_operands
+from tensorad.nn._arguments import at_least_single, floating_operands
 from tensorad.nn._functions.images import (
     Sizes,
     as_images,
@@ -253,7 +251,7 @@ def _largest(x: Tensor, axes: list[Axis], return_indices: bool) -> Any:
 
 
 def _average(x: Tensor, axes: list[Axis], divisor: int = 0, counts_padding: bool = False) -> Tensor:
-    wide = cast(x, np.promote_types(x.dtype, np.float32))  # a sum would overflow float16
+    wide = at_least_single(x)  # a sum would overflow float16
     images, pair = as_images(wide, len(axes)), both_axes(axes)
     if all(axis.windows == 1 and axis.kernel == axis.size and not axis.padding for axis in pair):
         area = pair[0].size * pair[1].size  # a whole plane is one run

@@ -19,7 +19,7 @@ from tensorad._ops.gather import gather
 from tensorad._ops.pointwise import cast
 from tensorad._ops.views import permuted, reshaped
 from tensorad._routines.operands import one_of
-from tensorad.nn._arguments import floating_operands, refuse_unsupported
+from tensorad.nn._arguments import at_least_single, floating_operands, refuse_unsupported
 from tensorad.nn._functions.images import Sizes, as_images, both_axes, is_sequence, per_axis
 from tensorad.nn._functions.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d
 
@@ -74,7 +74,7 @@ def interpolate(
     if is_nearest:
         places = [_nearest(*each, mode == "nearest-exact") for each in zip(old, new, steps)]
         return _repeated(x, places)
-    result = cast(x, np.promote_types(x.dtype, np.float32))
+    result = at_least_single(x)
     for axis in reversed(range(len(old))):
         terms = _weights(old[axis], new[axis], steps[axis], bool(align_corners), mode == "bicubic")
         result = _blended(result, axis + 2, terms)

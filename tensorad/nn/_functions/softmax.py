@@ -5,8 +5,6 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import numpy as np
-
 from tensorad._backend.dtypes import checked_dtype
 from tensorad._core.frames import users_frame
 from tensorad._core.op import Op
@@ -16,7 +14,7 @@ from tensorad._ops.fused import softmax as fused
 from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import one_axis
 from tensorad._ops.views import reshaped
-from tensorad.nn._arguments import floating_operands
+from tensorad.nn._arguments import at_least_single, floating_operands
 
 __all__ = ["log_softmax", "softmax", "softmin"]
 
@@ -32,7 +30,7 @@ def _normalized(
         message = f"{name}: got no dim, so it takes dim={dim} as PyTorch does. Pass dim=."
         warnings.warn(message, stacklevel=users_frame()[1])
     axes = (one_axis(name, dim, x.ndim or 1),)
-    wide = cast(reshaped(x, x.shape or (1,)), np.promote_types(x.dtype, np.float32))
+    wide = at_least_single(reshaped(x, x.shape or (1,)))
     return cast(reshaped(op(-wide if negated else wide, axes=axes), x.shape), x.dtype)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tensorad._backend.device import DeviceLike
 from tensorad._core.tensor import Tensor
-from tensorad.nn._arguments import checked_size, new_parameter
+from tensorad.nn._arguments import checked_size, refuse_unsupported
 from tensorad.nn._functions import activations as functions
-from tensorad.nn._module import Module
+from tensorad.nn._module import Module, new_parameter
 from tensorad.nn.init import constant_
 
 __all__ = [
@@ -146,7 +146,15 @@ class Hardtanh(_Activation):
 
     _function, _settings = functions.hardtanh, ("min_val", "max_val", "inplace")
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+    def __init__(
+        self,
+        min_val: float = -1.0,
+        max_val: float = 1.0,
+        inplace: bool = False,
+        min_value: None = None,
+        max_value: None = None,
+    ) -> None:
+        refuse_unsupported("Hardtanh", min_value=(min_value, None), max_value=(max_value, None))
         functions.check_range("Hardtanh", min_val, max_val)
         self._keep(min_val, max_val, inplace)
 
@@ -229,6 +237,6 @@ def fused_name(layer: Module) -> str | None:
     It cannot for a subclass, nor for a layer whose `forward` is replaced or hooked.
     """
     name = _FUSED.get(type(layer))
-    if not name or layer._hooks or getattr(layer.forward, "__func__", None) is not _STOCK_FORWARD:
+    if not name or not layer._only_runs(_STOCK_FORWARD):
         return None
     return functions.gelu_form("GELU", layer.approximate) if type(layer) is GELU else name

@@ -19,12 +19,11 @@ from tensorad.nn._arguments import (
     checked_probability,
     checked_size,
     floating_operands,
-    new_parameter,
 )
 from tensorad.nn._functions.attention import additive_mask, attended
 from tensorad.nn._functions.linear import linear
 from tensorad.nn._layers.linear import Linear
-from tensorad.nn._module import Module, Parameter
+from tensorad.nn._module import Module, Parameter, new_parameter
 
 __all__ = ["MultiheadAttention"]
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from tensorad._core.tensor import Tensor
 from tensorad.nn._functions.linear import activated_linear
 from tensorad.nn._layers.activations import fused_name
-from tensorad.nn._layers.linear import Linear
+from tensorad.nn._layers.linear import is_plain_linear
 from tensorad.nn._module import Module, Parameter
 
 __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
@@ -88,11 +88,11 @@ class _List(_Container):
     def __add__(self, items: Iterable[Any]) -> Any:
         return self._part([(str(number), item) for number, item in enumerate([*self, *items])])
 
-    def append(self, module: Any) -> Self:
+    def append(self, module: Any, /) -> Self:
         """Add an item at the end."""
         return self.extend([module])
 
-    def extend(self, modules: Iterable[Any]) -> Self:
+    def extend(self, modules: Iterable[Any], /) -> Self:
         """Add items at the end."""
         after = [int(name) + 1 for name, _ in self._items() if name.isdecimal()]
         self._add((str(n), item) for n, item in enumerate(modules, max([len(self), *after])))
@@ -140,7 +140,7 @@ class _Dict(_Container):
         """Return each name with its item, in order."""
         return dict(self._items()).items()
 
-    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]], /) -> None:
         """Add or replace the items of a dict or of a list of pairs."""
         self._add(dict(modules).items())
 
@@ -220,15 +220,6 @@ class ParameterDict(_Dict):
         self.update(() if parameters is None else parameters)
 
 
-_LINEAR_FORWARD = Linear.forward
-
-
-def _is_stock(layer: Module) -> bool:
-    """Whether `layer` is a `Linear` that nobody has changed or hooked."""
-    forward = getattr(layer.forward, "__func__", None)
-    return type(layer) is Linear and forward is _LINEAR_FORWARD and not layer._hooks
-
-
 class Sequential(_List):
     """Modules applied one after another, given in order or as a dict of names.
 
@@ -258,8 +249,7 @@ class Sequential(_List):
         layers: list[Any] = list(self)[::-1]
         while layers:
             layer = layers.pop()
-            can_fuse = layers and _is_stock(layer) and not layers[-1]._hooks
-            if can_fuse and (activation := fused_name(layers[-1])):
+            if layers and is_plain_linear(layer) and (activation := fused_name(layers[-1])):
                 layers.pop()
                 input = activated_linear(input, layer.weight, layer.bias, activation)
             else:

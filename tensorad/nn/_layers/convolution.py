@@ -11,7 +11,7 @@ from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor
 from tensorad._routines.operands import one_of
 from tensorad.nn import init
-from tensorad.nn._arguments import checked_size, new_parameter
+from tensorad.nn._arguments import checked_size
 from tensorad.nn._functions.convolution import (
     conv1d,
     conv2d,
@@ -22,7 +22,7 @@ from tensorad.nn._functions.convolution import (
 )
 from tensorad.nn._functions.images import Sizes, check_rank, per_axis
 from tensorad.nn._functions.padding import pad
-from tensorad.nn._module import Module
+from tensorad.nn._module import Module, new_parameter
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
 

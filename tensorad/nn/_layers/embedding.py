@@ -7,9 +7,9 @@ from typing import Any, Self
 from tensorad._backend.device import DeviceLike
 from tensorad._core.tensor import Tensor
 from tensorad.nn import init
-from tensorad.nn._arguments import checked_size, floating_operands, new_parameter
+from tensorad.nn._arguments import checked_size, floating_operands
 from tensorad.nn._functions.embedding import checked_options, embedding
-from tensorad.nn._module import Module, Parameter
+from tensorad.nn._module import Module, Parameter, new_parameter
 
 __all__ = ["Embedding"]
 
@@ -47,6 +47,8 @@ class Embedding(Module):
         self.padding_idx = checked_options(
             name, shape[0], padding_idx, max_norm, scale_grad_by_freq, sparse
         )
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         if _weight is None:
             self.weight = new_parameter(name, shape, device, dtype)
             self.reset_parameters()
@@ -82,7 +84,8 @@ class Embedding(Module):
             self.weight.data[self.padding_idx] = 0
 
     def forward(self, input: Any) -> Tensor:
-        return embedding(input, self.weight, self.padding_idx)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return embedding(input, self.weight, self.padding_idx, *options)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

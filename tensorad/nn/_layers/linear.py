@@ -7,9 +7,9 @@ from typing import Any
 from tensorad._backend.device import DeviceLike
 from tensorad._core.tensor import Tensor
 from tensorad.nn import init
-from tensorad.nn._arguments import checked_size, new_parameter
+from tensorad.nn._arguments import checked_size
 from tensorad.nn._functions.linear import linear
-from tensorad.nn._module import Module
+from tensorad.nn._module import Module, new_parameter
 
 __all__ = ["Linear"]
 
@@ -54,3 +54,11 @@ class Linear(Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
+
+
+_LINEAR_FORWARD = Linear.forward
+
+
+def is_plain_linear(layer: Module) -> bool:
+    """Whether `activated_linear` may stand in for `layer`: a `Linear` that is left as it came."""
+    return type(layer) is Linear and layer._only_runs(_LINEAR_FORWARD)

@@ -13,9 +13,9 @@ from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import as_tensor, ones_like, zeros, zeros_like
 from tensorad._ops.pointwise import cast
 from tensorad.nn import init
-from tensorad.nn._arguments import checked_size, new_parameter
+from tensorad.nn._arguments import checked_size
 from tensorad.nn._functions import norms
-from tensorad.nn._module import Module
+from tensorad.nn._module import Module, new_parameter
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
 

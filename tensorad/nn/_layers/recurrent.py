@@ -16,11 +16,10 @@ from tensorad.nn._arguments import (
     checked_probability,
     checked_size,
     floating_operands,
-    new_parameter,
 )
 from tensorad.nn._functions.dropout import dropout as dropped
 from tensorad.nn._functions.recurrent import KINDS, State, Weights, all_steps, one_step
-from tensorad.nn._module import Module
+from tensorad.nn._module import Module, new_parameter
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 

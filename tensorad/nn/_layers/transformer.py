@@ -17,9 +17,9 @@ from tensorad.nn._arguments import checked_size, floating_operands
 from tensorad.nn._functions.activations import gelu, relu
 from tensorad.nn._functions.linear import activated_linear
 from tensorad.nn._layers.attention import MultiheadAttention
-from tensorad.nn._layers.containers import ModuleList, _is_stock
+from tensorad.nn._layers.containers import ModuleList
 from tensorad.nn._layers.dropout import Dropout
-from tensorad.nn._layers.linear import Linear
+from tensorad.nn._layers.linear import Linear, is_plain_linear
 from tensorad.nn._layers.norms import LayerNorm
 from tensorad.nn._module import Module
 
@@ -97,7 +97,7 @@ class _Layer(Module):
     def _feed_forward(self, x: Tensor) -> Any:
         first = self.linear1
         name = next((name for name, f in _ACTIVATIONS.items() if f is self.activation), None)
-        if name and type(first) is Linear and _is_stock(first):
+        if name and is_plain_linear(first):
             hidden = activated_linear(x, first.weight, first.bias, name)
         else:
             hidden = self.activation(first(x))
