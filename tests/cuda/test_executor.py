@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorad as ta
+from tensorad._backend import cuda
 from tensorad._compiler.cuda import binding
 from tensorad._compiler.plan import Plan
 from tests.compiler.support import assert_all_close, batches, trainer
@@ -133,13 +134,15 @@ def test_state_that_keeps_moving_gets_a_slot_until_it_settles(on_standin, monkey
     assert [t[0].item() for t in [*kept, total]] == [*range(WARM, WARM + 12), WARM + 24]
 
 
-def test_scratch_outlives_the_capture(on_cuda):
-    """The partial sums lie in scratch, which must not go back to the pool."""
-    x = ta.ones(9000)
-    total = warmed(lambda x: x.sum(), x)
-    others = [ta.full(4, 7.0) for _ in range(40)]
-    assert total(x * 2).item() == 18000
-    assert all(other.tolist() == [7] * 4 for other in others)
+@emulated
+def test_a_graph_writes_to_no_memory_that_has_gone_back_to_the_pool(on_standin):
+    """Partial sums and a reversed factor's copy are scratch. The stand-in poisons what is freed."""
+    x = ta.ones((90, 100))
+    total = warmed(lambda x: x.sum() + (x[::-1] @ x.T)[0, 0], x)
+    assert total(x * 2).item() == 18400
+    (pool,) = cuda.backend(0)._pool._pools.values()
+    free = [chunk._host for chunks in pool.free.values() for chunk in chunks]
+    assert free and all((memory == 0xFF).all() for memory in free)
 
 
 @emulated
