@@ -386,6 +386,12 @@ class Module:
         refuse_unsupported(
             "state_dict", destination=(destination, None), keep_vars=(keep_vars, False)
         )
+        for name, module in self.named_modules():
+            if name and type(module).state_dict is not Module.state_dict:
+                raise NotImplementedError(
+                    f"state_dict: the child {name} overrides state_dict, which a parent does not "
+                    "call. Keep its state in buffers, or override the parent's method instead."
+                )
         return {prefix + name: tensor.detach() for name, tensor in self._state().items()}
 
     def load_state_dict(

@@ -217,6 +217,16 @@ def test_state_that_would_not_be_saved_is_refused():
         nn.Sequential(Counting()).state_dict()
 
 
+def test_only_the_outermost_module_may_override_state_dict():
+    class Labelled(nn.Linear):
+        def state_dict(self):
+            return {**super().state_dict(), "label": 1}
+
+    assert list(Labelled(1, 1).state_dict()) == ["weight", "bias", "label"]
+    with pytest.raises(NotImplementedError, match="the child 0 overrides state_dict"):
+        nn.Sequential(Labelled(1, 1)).state_dict()
+
+
 def test_train_takes_only_a_truth_value():
     with pytest.raises(ValueError, match="mode is 'eval'"):
         network().train("eval")
