@@ -91,9 +91,10 @@ class ElementwiseOptimizer(Optimizer):
                 loss = closure()
         with GRAD[False]:
             batches = [batch for group in self.param_groups for batch in self._batches(group)]
-            if current_mode().readers or {batch.rows[0]._backend for batch in batches} != {CPU}:
+            mode, backends = current_mode(), {batch.rows[0]._backend for batch in batches}
+            if mode.readers or mode.in_transform or backends != {CPU}:
                 write_all([_rebind_all], self._changes(batches, lambda tensors: tensors))
-            else:  # nothing records the rule, so it runs on raw arrays
+            else:  # nothing records or batches the rule, so it runs on raw arrays
                 with RAW:
                     changes = self._changes(batches, lambda ts: list(map(Tensor._value, ts)))
                 write_all([_replace_all], changes)

@@ -143,6 +143,22 @@ def test_ctrl_c_leaves_no_tensor_behind(action, device, monkeypatch):
     assert contents(second.state_dict()) == contents(state)
 
 
+def test_a_step_under_vmap_is_each_examples_own():
+    def descend(optimizer, grad):
+        (w,) = optimizer.param_groups[0]["params"]
+        w.grad = grad
+        optimizer.step()
+        return w
+
+    grads = ta.tensor([[1.0], [-2.0]])
+    moved = ta.vmap(lambda g: descend(optim.SGD([ta.ones(1)], 0.5), g))(grads)
+    assert moved.tolist() == [[0.5], [2.0]]
+    shared = optim.SGD([w := ta.ones(1)], 0.5)
+    with pytest.raises(RuntimeError, match="outlives the call"):
+        ta.vmap(lambda g: descend(shared, g))(grads)
+    assert w.tolist() == [1.0]
+
+
 def test_only_a_state_of_its_own_kind_is_loaded():
     optimizer = optim.Adam(leaves(1.0), 0.5)
     with pytest.raises(ValueError, match="group 0: betas is missing"):
