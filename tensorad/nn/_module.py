@@ -15,6 +15,7 @@ import numpy as np
 from tensorad._backend.device import DeviceLike, find_backend
 from tensorad._backend.dtypes import checked_dtype
 from tensorad._backend.layout import Shape
+from tensorad._compiler.interrupts import held_interrupt
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import asarray, convert, stop_gradient, zeros, zeros_like
 from tensorad.nn._arguments import refuse_unsupported
@@ -405,7 +406,8 @@ class Module:
                 "such as state_dict() or ta.load(path) returns."
             )
         own, values, faults = self._state(), {}, []
-        missing = [name for name in own if name not in state_dict]
+        given = {id(tensor) for name, tensor in own.items() if name in state_dict}
+        missing = [name for name, tensor in own.items() if id(tensor) not in given]
         unexpected = [name for name in state_dict if name not in own]
         for name, tensor in own.items():
             if name in state_dict:
@@ -418,8 +420,9 @@ class Module:
             faults += [f"{name} is not in the module" for name in unexpected]
         if faults:
             raise ValueError(f"load_state_dict: nothing was loaded, because {'; '.join(faults)}.")
-        for name, value in values.items():
-            own[name].data = value
+        with held_interrupt():
+            for name, value in values.items():
+                own[name].data = value
         return IncompatibleKeys(missing, unexpected)
 
     def extra_repr(self) -> str:

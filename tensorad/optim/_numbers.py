@@ -8,24 +8,28 @@ get floats in eager code, and tensors while they are recorded.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorad._backend.cpu import CPU
 from tensorad._backend.dtypes import FLOAT64
 from tensorad._compiler.errors import Unreplayable
-from tensorad._compiler.recorder import Recorder
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import current_mode
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops import elementwise
 from tensorad._ops.creation import constant, convert
 
+if TYPE_CHECKING:
+    from tensorad._compiler.recorder import Recorder
+
 
 def recorder() -> Recorder | None:
     """Return the compiler's recorder, if one is at work."""
     for reader in current_mode().readers:
+        from tensorad._compiler.recorder import Recorder  # too slow for `import tensorad`
+
         if isinstance(reader, Recorder):
             return reader
     return None
