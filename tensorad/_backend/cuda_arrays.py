@@ -55,6 +55,9 @@ class CuPyBackend(Backend):
         return self._from_pool(nbytes) if scratch is None else scratch.lend(nbytes)
 
     def _from_pool(self, nbytes: int) -> Any:
+        # Buffers come back unannounced, so this is the first chance to apply the limit. Afterwards
+        # would be too late for a large block that this buffer has been cut from.
+        self._limit_cache(Backend.cache_limit + nbytes)
         with self._lock:
             try:
                 pointer = self._pool.malloc(nbytes)
@@ -62,7 +65,6 @@ class CuPyBackend(Backend):
                 pointer = self._retry(nbytes)
             self._requests += nbytes > 0
             self._peak = max(self._peak, self._pool.used_bytes())
-        # Buffers come back unannounced, so this is the first chance to apply the limit.
         self._limit_cache(Backend.cache_limit)
         return pointer
 

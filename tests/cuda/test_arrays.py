@@ -173,6 +173,17 @@ def test_the_counters(cuda_backend):
 
 
 @pytest.mark.emulated
+def test_a_small_tensor_does_not_pin_a_block_above_the_cache_limit(emulated_cuda, monkeypatch):
+    monkeypatch.setattr(Backend, "cache_limit", MIB)
+    emulated_cuda.splits = True
+    backend, byte = cuda.backend(0), np.dtype(np.uint8)
+    backend.empty((8 * MIB,), byte)
+    small = backend.empty((512,), byte)
+    stats = backend.stats()
+    assert (stats.bytes_in_use, stats.bytes_cached) == (small.nbytes, 0)
+
+
+@pytest.mark.emulated
 def test_the_cache_limit(emulated_cuda, monkeypatch):
     monkeypatch.setattr(Backend, "cache_limit", Backend.cache_limit)  # to have it restored
     backend = cuda.backend(1)

@@ -45,7 +45,7 @@ class PooledMemory(_BaseMemory):
     def __init__(self, chunk, pool):
         self._cover(chunk._host, chunk.device_id)
         self._chunk, self._pool = chunk, pool
-        self._list = get_current_stream().ptr, self.size
+        self._list = get_current_stream().ptr, chunk.size
 
     def __del__(self):
         if (pool := self._pool()) is not None:
@@ -78,7 +78,11 @@ class _DevicePool:
 
 
 class MemoryPool:
-    """Each method acts on the current device. Unlike CuPy's pool, this one never splits a block."""
+    """Each method acts on the current device.
+
+    CuPy's pool cuts a buffer from any larger block, which it then cannot give back. This one does
+    so only if `machine.splits`, and never hands out the rest of the block.
+    """
 
     def __init__(self, allocator=None):
         self._allocator = allocator or _malloc
@@ -88,7 +92,10 @@ class MemoryPool:
         if not size:
             return _malloc(0)
         pool, size = self._pools[getDevice()], -(-size // _UNIT) * _UNIT
-        if free := pool.free[get_current_stream().ptr, size]:  # each stream has its own
+        stream = get_current_stream().ptr  # each has its own blocks
+        lists = list(pool.free.items()) if machine.splits else []
+        fitting = [n for (of, n), blocks in lists if of == stream and n >= size and blocks]
+        if free := pool.free[stream, min(fitting, default=size)]:
             chunk = free.pop()
         else:
             try:
@@ -102,12 +109,15 @@ class MemoryPool:
                 raise OutOfMemoryError(size, pool.total) from None
             pool.total += size
         pool.used += size
-        return MemoryPointer(PooledMemory(chunk, weakref.ref(pool)), 0)
+        buffer = PooledMemory(chunk, weakref.ref(pool))
+        buffer._cover(chunk._host[:size], chunk.device_id)
+        return MemoryPointer(buffer, 0)
 
     def free_all_blocks(self):
         pool = self._pools[getDevice()]
-        pool.free.clear()
-        pool.total = pool.used
+        while pool.free:
+            (_, size), blocks = pool.free.popitem()
+            pool.total -= size * len(blocks)
 
     def used_bytes(self):
         return self._pools[getDevice()].used

@@ -43,6 +43,7 @@ class Machine:
         self.driver_version = 13000
         self.largest_allocation = 1 << 32
         self.capacity = 1 << 40  # of each pool
+        self.splits = False  # whether a pool cuts buffers from larger blocks
         self.descending = False  # the order in which blocks, warps and lanes take their turns
         self.launches = []  # the name of each raw kernel that ran
         self.synchronized = []  # the number of each device that was waited for
