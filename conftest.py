@@ -1,6 +1,7 @@
 """Fixtures that every test and every docstring example shares."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -21,6 +22,14 @@ def private_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORAD_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("compile_cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and some tests press it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -71,10 +71,18 @@ def _scheduler():
 
 
 @cache
+def _separate_statics():
+    """g++ would share a template's `__shared__` array between libraries, whatever its `real`."""
+    version = subprocess.run([*compiler(), "--version"], capture_output=True, text=True).stdout
+    return () if "clang" in version else ("-fno-gnu-unique",)
+
+
+@cache
 def _build(source):
     header = Path(__file__).with_suffix(".h").read_text()
     entries = "".join(f"EMULATE({name})\n" for name in kernel_names(source))
-    path = _library(f"{header}#line 1\n{source}\n{entries}", *_KERNEL_FLAGS, _scheduler()[0])
+    flags = *_KERNEL_FLAGS, *_separate_statics(), _scheduler()[0]
+    path = _library(f"{header}#line 1\n{source}\n{entries}", *flags)
     return ctypes.PyDLL(path)  # keeps the GIL, so launches never overlap
 
 
