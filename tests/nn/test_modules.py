@@ -238,7 +238,8 @@ def test_to_takes_the_dtype_of_a_tensor():
 
 def test_a_tied_weight_loads_under_one_of_its_names():
     state = {"second.weight": np.eye(3), "first.bias": np.zeros(3), "count": 2}
-    assert (model := Tied()).load_state_dict(state) == ([], [])
+    model = Tied()
+    assert model.load_state_dict(state) == ([], [])
     assert model.first.weight.tolist() == np.eye(3).tolist()
     del state["second.weight"]
     with pytest.raises(ValueError, match=r"first.weight is missing; second.weight is missing"):
