@@ -77,7 +77,7 @@ def separate_buffers():
     NativeExecutor.__init__, NativeExecutor._bind = initialise_apart, bind_apart
 
 
-def run(count, fault):
+def run(count, fault, calls):
     import numpy as np
 
     import tensorad as ta
@@ -94,10 +94,13 @@ def run(count, fault):
         return
 
     from tests.compiler.agreement import check_many
+    from tests.compiler.calls import CASES, check_calls
     from tests.compiler.support import SHARED_PRODUCTS, SMALL_PRODUCTS, check_products
 
     for dtype in (np.float32, np.float64):
         check_products(SMALL_PRODUCTS + SHARED_PRODUCTS, dtype)
+    for family in CASES if calls else ():
+        check_calls(family, np.float32)
     check_many(count, 5, "native", shrink=False)
 
 
@@ -105,10 +108,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=20, help="default: %(default)s")
     parser.add_argument("--fault", choices=FAULTS, help="plant a fault in the generated C")
+    parser.add_argument("--calls", action="store_true", help="also run the C of the fused ops")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
-        return run(args.programs, args.fault)
+        return run(args.programs, args.fault, args.calls)
     if runtime() is None:
         return "This needs Linux, gcc and its libasan."
     done = launch(*sys.argv[1:])
