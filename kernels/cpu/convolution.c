@@ -76,6 +76,7 @@ APART void load_patch(const Sizes *s, Patch at, i64 lanes, const real *x, real *
     if (rows <= 0 || columns <= 0) return;
     x += most(top, 0) * down->x + most(left, 0) * across->x;
     patch += (most(-top, 0) * width + most(-left, 0)) * unit;
+    if (columns == width && down->x == columns * across->x) columns *= rows, rows = 1;
     for (i64 input = 0; input < s->inputs.size; input++) {
         const real *from = x + input * s->inputs.x;
         real *to = patch + input * s->plane * unit;
@@ -182,11 +183,14 @@ static void convert_panel(void *context, i64 number) {
         return;
     }
     if (lanes < LINE) clear(panel, size);
-    if (s->down.w == kernel * s->across.w) kernel *= rows, rows = 1;
-    for (i64 input = 0; input < s->inputs.size; input++)
+    i64 inputs = s->inputs.size, step = kernel == 1 ? s->down.w : s->across.w;
+    if (s->down.w == kernel * step) kernel *= rows, rows = 1; /* merge axes, for fewer moves */
+    if (kernel * rows == 1) step = s->inputs.w;
+    if (rows == 1 && s->inputs.w == kernel * step) kernel *= inputs, inputs = 1;
+    for (i64 input = 0; input < inputs; input++)
         for (i64 i = 0; i < rows; i++, lines += kernel * LINE)
-            move(kernel, lanes, w + input * s->inputs.w + i * s->down.w, s->across.w, s->lanes.w,
-                 lines, LINE, 1);
+            move(kernel, lanes, w + input * s->inputs.w + i * s->down.w, step, s->lanes.w, lines,
+                 LINE, 1);
     if (s->skips_padding && !is_finite(panel, size))
         __atomic_store_n(&p->is_careful, 1, __ATOMIC_RELAXED);
 }

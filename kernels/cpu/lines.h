@@ -52,6 +52,22 @@ APART int is_finite(const real *x, i64 count) {
     for (i64 at = 0, at##_next = 0; at##_next < (total);                               \
          at##_next += (size), at = least(at##_next, (total) - (size)))
 
+/* Transpose a strip of 4 by `length`, which moves on by a `step` on either side. */
+INLINED void turn_strip(i64 length, const real *from, i64 from_row, i64 from_step,
+                        real *to, i64 to_row, i64 to_step) {
+    for (i64 left = length;;) {
+        quad block[4];
+        EACH(n, 4) block[n] = *(quad *)(from + n * from_row);
+        turn(block);
+        EACH(n, 4) *(quad *)(to + n * to_row) = block[n];
+        if (__builtin_expect((left -= 4) < 4, 0)) { /* the last block may overlap */
+            if (left == 0) return;
+            from -= (4 - left) * from_step, to -= (4 - left) * to_step, left = 4;
+        }
+        from += 4 * from_step, to += 4 * to_step;
+    }
+}
+
 /* Copy a matrix. Each side has a step from row to row, and one from column to column. */
 APART void move(i64 rows, i64 columns, const real *from, i64 from_row, i64 from_column,
                 real *to, i64 to_row, i64 to_column) {
@@ -64,12 +80,13 @@ APART void move(i64 rows, i64 columns, const real *from, i64 from_row, i64 from_
         for (; rows > 0; rows--, from += from_row, to += to_row)
             EACH_BLOCK(j, 4, columns) *(quad *)(to + j) = *(quad *)(from + j);
     } else if (to_column == 1 && from_row == 1 && columns >= 4 && rows >= 4) {
-        EACH_BLOCK(i, 4, rows) EACH_BLOCK(j, 4, columns) {
-            quad block[4];
-            EACH(n, 4) block[n] = *(quad *)(from + i + (j + n) * from_column);
-            turn(block);
-            EACH(n, 4) *(quad *)(to + (i + n) * to_row + j) = block[n];
-        }
+        /* Four far rows are followed at a time: a whole line of them may share a set of the cache. */
+        if (from_column > to_row)
+            EACH_BLOCK(j, 4, columns)
+                turn_strip(rows, from + j * from_column, from_column, 1, to + j, to_row, to_row);
+        else
+            EACH_BLOCK(i, 4, rows)
+                turn_strip(columns, from + i, from_column, from_column, to + i * to_row, to_row, 1);
     } else {
         for (; rows > 0; rows--, from += from_row, to += to_row)
             for (i64 j = 0; j < columns; j++) to[j * to_column] = from[j * from_column];

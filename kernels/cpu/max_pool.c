@@ -2,7 +2,7 @@
  * size and stride are compared on whole vectors. Of equal elements the first wins, and of NaNs the
  * last. */
 
-enum { MOST_COLUMNS = 1024, MOST_WINDOWS = 256 };
+enum { MOST_LINES = 4096, MOST_WINDOWS = 256 };
 
 typedef struct { i64 size, windows, kernel, stride, padding, dilation; } Axis;
 
@@ -10,7 +10,8 @@ typedef struct {
     i64 images, channels; /* lanes are channels, so evenly spaced images count as channels too */
     i64 image, channel, row, column; /* steps through the first operand */
     Axis down, across;
-    i64 chunk, parts; /* the windows of a row that are done at a time; shares of the planes */
+    i64 band, chunk; /* the rows and columns of windows in a patch */
+    i64 parts;
 } Sizes;
 
 typedef struct {
@@ -22,81 +23,86 @@ typedef struct {
 
 typedef struct { i64 first, end; } Span;
 
-/* Return the places of a window's taps that lie within the axis. There is at least one. */
-INLINED Span span_of(const Axis *axis, i64 window) {
+/* Return what `count` windows cover of the axis. */
+INLINED Span cover(const Axis *axis, i64 window, i64 count) {
     i64 first = window * axis->stride - axis->padding;
-    i64 end = least(first + (axis->kernel - 1) * axis->dilation + 1, axis->size);
-    while (first < 0) first += axis->dilation;
-    return (Span){first, end};
+    i64 last = first + (count - 1) * axis->stride + (axis->kernel - 1) * axis->dilation;
+    return (Span){most(first, 0), least(last + 1, axis->size)};
 }
 
-/* Let one row of the input, from its column `left` on, compete in `count` windows. */
-INLINED void compete(const Span *spans, i64 count, i64 dilation, const real *lines, i64 left,
-                       i64 row_start, int is_first, vector *best, integers *winners) {
+/* Return the places of a window's taps that lie within the axis. There is at least one. */
+INLINED Span taps_of(const Axis *axis, i64 window) {
+    i64 first = window * axis->stride - axis->padding;
+    while (first < 0) first += axis->dilation;
+    return (Span){first, cover(axis, window, 1).end};
+}
+
+/* Find the winners of a row of windows. `lines` holds the input from `corner` on, `width` a row. */
+INLINED void compete(const Sizes *s, Span rows, const Span *spans, i64 count, const real *lines,
+                     i64 corner, i64 width, vector *best, integers *winners) {
+    const i64 down = s->down.dilation, across = s->across.dilation, size = s->across.size;
     for (i64 w = 0; w < count; w++, best += PIECES, winners += PIECES) {
         vector value[PIECES];
-        integers winner[PIECES], index = (integers){0} + (integer)(row_start + spans[w].first);
-        const real *line = lines + (spans[w].first - left) * LINE;
-        const real *end = lines + (spans[w].end - left) * LINE;
-        if (is_first) {
-            EACH_PIECE(p) value[p] = ((vector *)line)[p], winner[p] = index;
-            line += dilation * LINE, index += (integer)dilation;
-        } else {
-            EACH_PIECE(p) value[p] = best[p], winner[p] = winners[p];
+        integers winner[PIECES], start = (integers){0} + (integer)(rows.first * size + spans[w].first);
+        EACH_PIECE(p) value[p] = (vector){0} - (real)__builtin_inf(), winner[p] = start;
+        for (i64 i = rows.first; i < rows.end; i += down, start += (integer)(down * size)) {
+            integers index = start;
+            for (i64 j = spans[w].first; j < spans[w].end; j += across, index += (integer)across)
+                EACH_PIECE(p) {
+                    vector x = ((vector *)(lines + (i * width + j - corner) * LINE))[p];
+                    integers wins = (x > value[p]) | (x != x);
+                    value[p] = (vector)CHOOSE(wins, x, value[p]);
+                    winner[p] = CHOOSE(wins, index, winner[p]);
+                }
         }
-        for (; line < end; line += dilation * LINE, index += (integer)dilation)
-            EACH_PIECE(p) {
-                vector x = ((vector *)line)[p];
-                integers wins = (x > value[p]) | (x != x);
-                value[p] = (vector)CHOOSE(wins, x, value[p]);
-                winner[p] = CHOOSE(wins, index, winner[p]);
-            }
         EACH_PIECE(p) best[p] = value[p], winners[p] = winner[p];
     }
 }
 
-static void pool(void *context, i64 part) {
-    const Problem *p = context;
-    const Sizes s = p->s;
-    real lines[MOST_COLUMNS * LINE] ALIGNED;
+/* Do the windows of a patch, in `lanes` planes. They are whole rows, or part of one. */
+APART void pool_patch(const Sizes *s, i64 top, i64 left, i64 lanes, const real *x, real *out,
+                      i64 *indices) {
+    real lines[MOST_LINES * LINE] ALIGNED;
     vector best[MOST_WINDOWS * PIECES] ALIGNED;
     integers winners[MOST_WINDOWS * PIECES] ALIGNED;
     integer turned[MOST_WINDOWS * LINE];
     Span spans[MOST_WINDOWS];
-    i64 blocks = pieces(s.channels, LINE), all = s.images * blocks;
-    i64 area = s.down.windows * s.across.windows;
-    /* Short rows of windows are gathered, so that they are turned and stored in long runs. */
-    i64 band = s.chunk == s.across.windows ? MOST_WINDOWS / s.chunk : 1;
-    for (i64 start = 0; start < s.across.windows; start += s.chunk) {
-        i64 count = least(s.chunk, s.across.windows - start);
-        for (i64 w = 0; w < count; w++) spans[w] = span_of(&s.across, start + w);
-        i64 left = most(start * s.across.stride - s.across.padding, 0);
-        i64 columns = spans[count - 1].end - left;
-        clear(lines, columns * LINE);
-        for (i64 number = all * part / s.parts; number < all * (part + 1) / s.parts; number++) {
-            i64 image = number / blocks, channel = number % blocks * LINE;
-            i64 lanes = least(LINE, s.channels - channel);
-            const real *x = p->x + image * s.image + channel * s.channel + left * s.column;
-            for (i64 top = 0; top < s.down.windows; top += band) {
-                i64 held = 0;
-                for (i64 i = top; i < least(top + band, s.down.windows); i++, held += count) {
-                    Span rows = span_of(&s.down, i);
-                    for (i64 row = rows.first; row < rows.end; row += s.down.dilation) {
-                        move(columns, lanes, x + row * s.row, s.column, s.channel, lines, LINE, 1);
-                        compete(spans, count, s.across.dilation, lines, left, row * s.across.size,
-                                row == rows.first, best + held * PIECES, winners + held * PIECES);
-                    }
-                }
-                i64 at = (image * s.channels + channel) * area + top * s.across.windows + start;
-                move(lanes, held, (real *)best, 1, LINE, p->out + at, area, 1);
-                move(lanes, held, (real *)winners, 1, LINE, (real *)turned, held, 1);
-                for (i64 lane = 0; lane < lanes; lane++) {
-                    i64 *to = p->indices + at + lane * area;
+    i64 high = least(s->band, s->down.windows - top), wide = least(s->chunk, s->across.windows - left);
+    Span rows = cover(&s->down, top, high), columns = cover(&s->across, left, wide);
+    i64 height = rows.end - rows.first, width = columns.end - columns.first, count = high * wide;
+
+    if (lanes < LINE) clear(lines, height * width * LINE);
+    x += rows.first * s->row + columns.first * s->column;
+    i64 merged = s->row == width * s->column ? height : 1;
+    for (i64 i = 0; i < height; i += merged)
+        move(merged * width, lanes, x + i * s->row, s->column, s->channel, lines + i * width * LINE,
+             LINE, 1);
+
+    for (i64 w = 0; w < wide; w++) spans[w] = taps_of(&s->across, left + w);
+    for (i64 i = 0; i < high; i++)
+        compete(s, taps_of(&s->down, top + i), spans, wide, lines, rows.first * width + columns.first,
+                width, best + i * wide * PIECES, winners + i * wide * PIECES);
+
+    i64 area = s->down.windows * s->across.windows, at = top * s->across.windows + left;
+    move(lanes, count, (real *)best, 1, LINE, out + at, area, 1);
+    move(lanes, count, (real *)winners, 1, LINE, (real *)turned, count, 1);
+    for (i64 lane = 0; lane < lanes; lane++, at += area)
 #pragma omp simd
-                    for (i64 w = 0; w < held; w++) to[w] = turned[lane * held + w];
-                }
-            }
-        }
+        for (i64 w = 0; w < count; w++) indices[at + w] = turned[lane * count + w];
+}
+
+static void pool(void *context, i64 part) {
+    const Problem *p = context;
+    const Sizes *s = &p->s;
+    i64 blocks = pieces(s->channels, LINE), all = s->images * blocks;
+    for (i64 number = all * part / s->parts; number < all * (part + 1) / s->parts; number++) {
+        i64 image = number / blocks, channel = number % blocks * LINE;
+        i64 at = (image * s->channels + channel) * s->down.windows * s->across.windows;
+        for (i64 top = 0; top < s->down.windows; top += s->band)
+            for (i64 left = 0; left < s->across.windows; left += s->chunk)
+                pool_patch(s, top, left, least(LINE, s->channels - channel),
+                           p->x + image * s->image + channel * s->channel, p->out + at,
+                           p->indices + at);
     }
 }
 

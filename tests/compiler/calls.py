@@ -42,7 +42,7 @@ def _seen(*shape):
 # The options of a convolution are its stride, padding, dilation and groups.
 CASES = {
     "convolution": [
-        _convolution((3, 5, 19, 17), (21, 5, 3, 3), 1, 1),  # several patches, lines and threads
+        _convolution((3, 29, 19, 17), (31, 29, 3, 3), 1, 1),  # several patches, lines and threads
         _convolution((2, 1, 9, 11), (16, 1, 5, 2), (2, 3), (4, 0)),  # phases without a tap
         _convolution((2, 4, 13, 12), (18, 2, 3, 3), 2, 1, (2, 3), 2),
         _convolution((2, 19, 7, 9), (19, 1, 3, 3), 1, 1, 1, 19),  # the lanes are groups
@@ -72,7 +72,7 @@ CASES = {
     ],
     "attention": [
         _attention((2, 3, 70, 16), 70, 16, causal=True),
-        _attention((5, 3), 7, 21),
+        _attention((9, 3), 7, 21),
         _attention((2, 37, 35), 18, 1, causal=True),
         _attention((1, 18, 8), 41, 8, _seen(18, 1), causal=True),  # some queries see no key
         _attention((2, 1, 2, 9, 4), 6, 5, _seen(2, 1, 1, 1, 6)),

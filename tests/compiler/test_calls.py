@@ -43,7 +43,7 @@ def test_results_and_gradients_are_those_of_eager_mode(family, dtype):
 def test_what_has_no_call_runs_its_composite():
     cases = [
         Case(F.conv2d, [(0, 2, 4, 4), (3, 2, 2, 2)]),
-        Case(F.conv2d, [(3, 2, 3, 3), (3, 2, 2, 2)]),
+        Case(F.conv2d, [(3, 33, 3, 3), (33, 33, 2, 2)]),
         Case(lambda x: F.adaptive_max_pool2d(x, 2), [(1, 2, 5, 3)]),
         Case(F.scaled_dot_product_attention, [(2, 1, 3), (2, 4, 3), (2, 4, 2)]),
     ]

@@ -8,7 +8,8 @@ from tensorad._backend.layout import Layout
 from tensorad._compiler.calls.call import SMALLEST_SHARED, Call, bits
 
 _MOST_KEYS, _MOST_FEATURES, _MOST_AXES = 2048, 256, 5
-_FEWEST_QUERIES = 4  # fewer would leave most lanes idle
+_FEWEST_QUERIES = 8  # fewer would leave most lanes idle
+_FEWEST_LARGE_HEADS = 4  # a head stays on one thread, whereas the composite shares out its rows
 
 
 def _sizes(
@@ -19,12 +20,12 @@ def _sizes(
     keys, value_width = v.shape[-2:]
     if len(q.shape) > _MOST_AXES or keys > _MOST_KEYS or max(width, value_width) > _MOST_FEATURES:
         return None
-    if queries < _FEWEST_QUERIES:
+    heads, cycles = prod(stack), queries * keys * (width + value_width + 32) // 16
+    if queries < _FEWEST_QUERIES or (heads < _FEWEST_LARGE_HEADS and cycles > SMALLEST_SHARED):
         return None
-    cycles = prod(stack) * queries * keys * (width + value_width + 32) // 16
     missing = _MOST_AXES - len(q.shape)
     sizes = [*[1] * missing, *stack, queries, keys, width, value_width, causal]
-    sizes += cycles >= SMALLEST_SHARED, bits(factor)
+    sizes += heads * cycles >= SMALLEST_SHARED, bits(factor)
     scores = mask[0].broadcast((*stack, queries, keys)) if mask else q
     for layout in (q, k, v, scores, g or q):  # `q` stands in for what is absent
         sizes += *[0] * missing, *layout.strides

@@ -14,9 +14,10 @@ from tensorad._ops.fused.windows import Axes, Axis, sizes_of, windows_of
 
 _PATCH_BYTES, _MOST_TAPS, _MOST_WINDOWS = 1 << 18, 8192, 256
 _IMAGES, _GROUPS, _OUTPUTS = range(3)
-_FEWEST_WINDOWS = 9  # in a patch, to make up for reading the weight
+_FEWEST_WINDOWS = 12  # in a patch, to make up for reading the weight
+_FEWEST_IN_ALL = 128
+_SMALL_WEIGHT = 4096  # elements, which cost little to read for each image
 _MOST_PHASES = 16
-_MOST_WASTE = 6  # times the work of full lines, beyond which columns and a product are quicker
 _PARTS = 32
 _PARTIAL_BYTES = 1 << 21  # of all slices' gradients of the weight, if there are several
 
@@ -75,18 +76,23 @@ def _patch(axes: list[Axis], room: int) -> tuple[list[int], int] | None:
 
 
 def _sizes(
-    runs: list[_Run], sides: list[_Side], itemsize: int, finds_weight: bool, skips_padding: bool
-) -> tuple[list[int], int] | None:
-    """Return the `Sizes` of one call, and its scratch."""
+    runs: list[_Run], sides: list[_Side], itemsize: int, limit: float,
+    finds_weight: bool = False, skips_padding: bool = False,
+) -> tuple[list[int], int] | None:  # fmt: skip
+    """Return the `Sizes` of one call and its scratch, unless its waste is beyond `limit`."""
     line, axes, inputs = LINE_BYTES // itemsize, [side.axis for side in sides], runs[3].size
     taps, windows = inputs * axes[0].kernel * axes[1].kernel, prod(windows_of(axes))
     cycles = prod([run.size for run in runs[:3]]) * windows * (taps + 4) // line
 
     def waste(along: int) -> float:
-        """Lines in the patch take longer to load, and the input has to be turned into them."""
+        """Estimate the time over that of the arithmetic alone.
+
+        Lines in the patch take longer to load, the more so if they overflow the first cache, and
+        the input has to be turned into them.
+        """
         turning = 4 * inputs * axes[0].stride * axes[1].stride / (max(taps, 1) * runs[2].size)
         idle = pieces(runs[along].size, line) * line / runs[along].size
-        return idle if along == _OUTPUTS else idle * (1.5 + turning)
+        return idle if along == _OUTPUTS else idle * ((1.5 if inputs <= 8 else 3) + turning)
 
     for along in sorted((_OUTPUTS, _GROUPS, _IMAGES), key=waste):
         unit = itemsize if along == _OUTPUTS else LINE_BYTES
@@ -94,7 +100,7 @@ def _sizes(
             break
     if not fit or taps > _MOST_TAPS:
         return None
-    if waste(along) > _MOST_WASTE and cycles > SMALLEST_SHARED:
+    if waste(along) > limit and cycles * waste(along) > SMALLEST_SHARED:
         return None
     (patch, plane), lanes, runs = fit, runs[along], runs.copy()
     runs[along] = _Run(pieces(lanes.size, line), *[step * line for step in lanes[1:]])
@@ -113,25 +119,39 @@ def _sizes(
     return sizes, scratch
 
 
-def _suits(axes: Axes, images: int) -> bool:
-    """Whether images are worth doing one by one. Tiny ones are better merged into one product."""
-    return images == 1 or prod(windows_of(axes)) >= _FEWEST_WINDOWS
+def _limit(w: Layout, axes: Axes, groups: int, itemsize: int) -> float:
+    """Estimate the waste of the composite, whose columns serve all outputs of a group."""
+    copying = 1 if axes[1].stride == 1 else 1.5  # cycles for an element
+    return min(1.1 + copying * LINE_BYTES / itemsize * groups / w.shape[0], 8)
+
+
+def _suits(images: int, w: Layout, axes: Axes) -> bool:
+    """Whether the windows repay packing the weight, and reading it for each image."""
+    windows = prod(windows_of(axes))
+    is_enough = windows >= _FEWEST_WINDOWS and images * windows >= _FEWEST_IN_ALL
+    return is_enough or prod(w.shape) <= _SMALL_WEIGHT
+
+
+def _single(
+    x: Layout, w: Layout, y: Layout, itemsize: int, axes: Axes, groups: int, finds_weight: bool
+) -> Call | None:
+    limit = _limit(w, axes, groups, itemsize)
+    found = _sizes(_runs(x, w, y, groups), _sides(x, w, y, axes), itemsize, limit, finds_weight)
+    if found is None or not _suits(x.shape[0], w, axes):
+        return None
+    return Call("ta_convolve_to_weight" if finds_weight else "ta_convolve", [found[0]], found[1])
 
 
 def forward(x: Layout, w: Layout, *, itemsize: int, axes: Axes, groups: int) -> Call | None:
     """Return the call for `convolution`."""
     y = contiguous((x.shape[0], w.shape[0], *windows_of(axes)))
-    found = _sizes(_runs(x, w, y, groups), _sides(x, w, y, axes), itemsize, False, False)
-    return Call("ta_convolve", found[:1], found[1]) if found and _suits(axes, x.shape[0]) else None
+    return _single(x, w, y, itemsize, axes, groups, finds_weight=False)
 
 
 def to_weight(y: Layout, x: Layout, *, itemsize: int, axes: Axes, groups: int) -> Call | None:
     """Return the call for `convolution_to_weight`."""
     w = contiguous((y.shape[1], x.shape[1] // groups, axes[0].kernel, axes[1].kernel))
-    found = _sizes(_runs(x, w, y, groups), _sides(x, w, y, axes), itemsize, True, False)
-    if not (found and _suits(axes, x.shape[0])):
-        return None
-    return Call("ta_convolve_to_weight", found[:1], found[1])
+    return _single(x, w, y, itemsize, axes, groups, finds_weight=True)
 
 
 def _phases(side: _Side) -> Iterator[_Side]:
@@ -151,12 +171,13 @@ def _phases(side: _Side) -> Iterator[_Side]:
 
 def to_input(g: Layout, w: Layout, *, itemsize: int, axes: Axes, groups: int) -> Call | None:
     """Return the calls for `convolution_to_input`."""
-    if axes[0].stride * axes[1].stride > _MOST_PHASES or not _suits(axes, g.shape[0]):
+    if axes[0].stride * axes[1].stride > _MOST_PHASES or not _suits(g.shape[0], w, axes):
         return None
     out = contiguous((g.shape[0], w.shape[1] * groups, *sizes_of(axes)))
     runs, calls = _runs(g, w, out, groups, is_adjoint=True), []
+    limit = _limit(w, axes, groups, itemsize)
     for sides in product(*map(_phases, _sides(g, w, out, axes))):
-        if (found := _sizes(runs, list(sides), itemsize, False, True)) is None:
+        if (found := _sizes(runs, list(sides), itemsize, limit, skips_padding=True)) is None:
             return None
         calls.append(found)
     return Call("ta_convolve", [sizes for sizes, _ in calls], max(size for _, size in calls))

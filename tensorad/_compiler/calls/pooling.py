@@ -7,12 +7,13 @@ from math import prod
 from tensorad._backend.layout import Layout
 from tensorad._compiler.calls.call import LINE_BYTES, SMALLEST_SHARED, Call
 from tensorad._ops.fused.grids import pieces
-from tensorad._ops.fused.windows import Axes, sizes_of
+from tensorad._ops.fused.windows import Axes, Axis, sizes_of
 
-_MOST_COLUMNS, _MOST_WINDOWS, _MOST_PARTS = 1024, 256, 32
+_MOST_LINES, _MOST_WINDOWS, _MOST_PARTS = 4096, 256, 32
+_CACHED_LINES = 320  # of the input, which stay in the first cache beside the results
 
 
-def _sizes(x: Layout, axes: Axes, chunk: int, planes_at_once: int) -> list[int]:
+def _sizes(x: Layout, axes: Axes, patch: tuple[int, int], planes_at_once: int) -> list[int]:
     (images, channels, *_), (image, channel, *steps) = x.shape, x.strides
     if channels == 1:
         images, channels, channel = 1, images, image
@@ -21,19 +22,32 @@ def _sizes(x: Layout, axes: Axes, chunk: int, planes_at_once: int) -> list[int]:
     parts = min(images * pieces(channels, planes_at_once), _MOST_PARTS)
     if images * channels * prod(sizes_of(axes)) < SMALLEST_SHARED:
         parts = 1
-    return [images, channels, image, channel, *steps, *axes[0], *axes[1], chunk, parts]
+    return [images, channels, image, channel, *steps, *axes[0], *axes[1], *patch, parts]
+
+
+def _fitting(axis: Axis, room: int) -> int:
+    """Return how many windows cover at most `room` elements, and at least 1."""
+    return max((room - axis._replace(windows=1).extent) // axis.stride + 1, 1)
 
 
 def forward(x: Layout, *, itemsize: int, axes: Axes) -> Call | None:
-    """Return the call for `max_pool`, unless its windows are adaptive or very wide."""
+    """Return the call for `max_pool`, unless its windows are adaptive or very large."""
     down, across = axes
-    room = _MOST_COLUMNS - across._replace(windows=1).extent
-    if not (down.kernel and across.kernel) or room < 0 or prod(sizes_of(axes)) >= 2**30:
+    height, width = [axis._replace(windows=1).extent for axis in axes]
+    if not (down.kernel and across.kernel) or height * width > _MOST_LINES:
         return None
-    chunk = min(across.windows, room // across.stride + 1, _MOST_WINDOWS)
-    return Call("ta_max_pool", [_sizes(x, axes, chunk, LINE_BYTES // itemsize)])
+    if prod(x.shape[:2]) < 4 and prod(x.shape) > SMALLEST_SHARED // 4:  # most lanes would idle
+        return None
+    if down.size * across.size >= 2**30:  # an index takes a lane, which may have 32 bits
+        return None
+    chunk = min(across.windows, _fitting(across, _MOST_LINES // height), _MOST_WINDOWS)
+    band = min(_fitting(down, _CACHED_LINES // across.extent), _MOST_WINDOWS // chunk)
+    patch = (band if chunk == across.windows else 1), chunk
+    return Call("ta_max_pool", [_sizes(x, axes, patch, LINE_BYTES // itemsize)])
 
 
 def adjoint(g: Layout, indices: Layout, *, itemsize: int, axes: Axes) -> Call | None:
     """Return the call for `max_pool_adjoint`."""
-    return Call("ta_max_pool_adjoint", [_sizes(g, axes, 0, 1)]) if indices.is_contiguous else None
+    return (
+        Call("ta_max_pool_adjoint", [_sizes(g, axes, (0, 0), 1)]) if indices.is_contiguous else None
+    )
