@@ -24,7 +24,7 @@ typedef struct {
     real *out, *d_q, *d_k, *d_v;
 } Problem;
 
-typedef struct { i64 first, count, keys; } Block; /* a line of queries, and the keys that it needs */
+typedef struct { i64 first, count, keys; } Block; /* a line of queries, and the keys it needs */
 
 /* Write, or add, `count` lines of c = a b. A long sum goes in parts that stay in the cache. */
 APART void product(i64 count, i64 depth, const real *a, i64 a_row, i64 a_column, const real *b,

@@ -108,8 +108,8 @@ APART void by_taps_inside(const Problem *p, Patch at, Factor a, const real *pane
     const Axis *down = &p->s.down, *across = &p->s.across;
     clear(lines, at.rows * at.columns * LINE);
     for (i64 window = 0; window < at.rows * at.columns; window++)
-        for (i64 tap = 0; tap < p->taps; tap++)
-            if (is_inside(down, at.top + window / at.columns, tap / across->kernel % down->kernel) &&
+        for (i64 tap = 0, row = at.top + window / at.columns; tap < p->taps; tap++)
+            if (is_inside(down, row, tap / across->kernel % down->kernel) &&
                 is_inside(across, at.left + window % at.columns, tap % across->kernel))
                 (p->s.along == OUTPUTS ? by_numbers : by_lines)(
                     1, 1, (Factor){a.data, a.rows + window, a.columns + tap}, panel + tap * LINE,
@@ -152,7 +152,8 @@ static void sweep(void *context, i64 part) {
             i64 lanes = lanes_at(s, image, group, output);
             if (p->finds_weight) {
                 exchange(s, at, lanes, y, lines, 1);
-                product(p->taps, count, (Factor){patch, taps, windows}, lines, panel, number > first);
+                product(p->taps, count, (Factor){patch, taps, windows}, lines, panel,
+                        number > first);
                 continue;
             }
             if (p->is_careful)

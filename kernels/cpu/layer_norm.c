@@ -1,6 +1,6 @@
-/* Layer and RMS norm, and their adjoint. A row is read from memory once, and then stays in the cache
- * for its few passes. The rows come in blocks, each with its own sums for the weight and the bias,
- * which are added in order at the end. */
+/* Layer and RMS norm, and their adjoint. A row is read from memory once, and then stays in the
+ * cache for its few passes. The rows come in blocks, each with its own sums for the weight and the
+ * bias, which are added in order at the end. */
 
 enum { MOST_COLUMNS = 8192, BLOCK = 64 };
 
@@ -71,7 +71,8 @@ static void normalise(void *context, i64 block) {
         }
         for (i64 i = 0; i < count; i++) {
             const real *x = start + i * s.x.row, centre = mean[i];
-            real factor = 1 / NAMED(sqrt)(variance[i] + (real)s.eps), *out = p->out + (first + i) * n;
+            real factor = 1 / NAMED(sqrt)(variance[i] + (real)s.eps);
+            real *out = p->out + (first + i) * n;
             EACH_VECTOR(n) AT(out) = (AT(x) - centre) * factor * AT(weight) + AT(bias);
         }
     }

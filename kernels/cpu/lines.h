@@ -80,7 +80,7 @@ APART void move(i64 rows, i64 columns, const real *from, i64 from_row, i64 from_
         for (; rows > 0; rows--, from += from_row, to += to_row)
             EACH_BLOCK(j, 4, columns) *(quad *)(to + j) = *(quad *)(from + j);
     } else if (to_column == 1 && from_row == 1 && columns >= 4 && rows >= 4) {
-        /* Four far rows are followed at a time: a whole line of them may share a set of the cache. */
+        /* Four far rows are followed at a time, since all may fall in one set of the cache. */
         if (from_column > to_row)
             EACH_BLOCK(j, 4, columns)
                 turn_strip(rows, from + j * from_column, from_column, 1, to + j, to_row, to_row);

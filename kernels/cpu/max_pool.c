@@ -43,7 +43,8 @@ INLINED void compete(const Sizes *s, Span rows, const Span *spans, i64 count, co
     const i64 down = s->down.dilation, across = s->across.dilation, size = s->across.size;
     for (i64 w = 0; w < count; w++, best += PIECES, winners += PIECES) {
         vector value[PIECES];
-        integers winner[PIECES], start = (integers){0} + (integer)(rows.first * size + spans[w].first);
+        integers winner[PIECES];
+        integers start = (integers){0} + (integer)(rows.first * size + spans[w].first);
         EACH_PIECE(p) value[p] = (vector){0} - (real)__builtin_inf(), winner[p] = start;
         for (i64 i = rows.first; i < rows.end; i += down, start += (integer)(down * size)) {
             integers index = start;
@@ -67,7 +68,8 @@ APART void pool_patch(const Sizes *s, i64 top, i64 left, i64 lanes, const real *
     integers winners[MOST_WINDOWS * PIECES] ALIGNED;
     integer turned[MOST_WINDOWS * LINE];
     Span spans[MOST_WINDOWS];
-    i64 high = least(s->band, s->down.windows - top), wide = least(s->chunk, s->across.windows - left);
+    i64 high = least(s->band, s->down.windows - top);
+    i64 wide = least(s->chunk, s->across.windows - left);
     Span rows = cover(&s->down, top, high), columns = cover(&s->across, left, wide);
     i64 height = rows.end - rows.first, width = columns.end - columns.first, count = high * wide;
 
@@ -78,10 +80,11 @@ APART void pool_patch(const Sizes *s, i64 top, i64 left, i64 lanes, const real *
         move(merged * width, lanes, x + i * s->row, s->column, s->channel, lines + i * width * LINE,
              LINE, 1);
 
+    i64 corner = rows.first * width + columns.first;
     for (i64 w = 0; w < wide; w++) spans[w] = taps_of(&s->across, left + w);
     for (i64 i = 0; i < high; i++)
-        compete(s, taps_of(&s->down, top + i), spans, wide, lines, rows.first * width + columns.first,
-                width, best + i * wide * PIECES, winners + i * wide * PIECES);
+        compete(s, taps_of(&s->down, top + i), spans, wide, lines, corner, width,
+                best + i * wide * PIECES, winners + i * wide * PIECES);
 
     i64 area = s->down.windows * s->across.windows, at = top * s->across.windows + left;
     move(lanes, count, (real *)best, 1, LINE, out + at, area, 1);

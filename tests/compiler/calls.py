@@ -71,7 +71,7 @@ CASES = {
         Case(lambda x: F.layer_norm(x, (4, 4)), [(3, 4, 4)]),
     ],
     "attention": [
-        _attention((2, 3, 70, 16), 70, 16, causal=True),
+        _attention((3, 3, 90, 16), 90, 16, causal=True),
         _attention((9, 3), 7, 21),
         _attention((2, 37, 35), 18, 1, causal=True),
         _attention((1, 18, 8), 41, 8, _seen(18, 1), causal=True),  # some queries see no key

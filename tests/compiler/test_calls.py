@@ -40,6 +40,22 @@ def test_results_and_gradients_are_those_of_eager_mode(family, dtype):
             compare(CASES[family], function, spoiled(inputs, position, value, seed))
 
 
+@pytest.mark.parametrize("family", CASES)
+def test_results_do_not_depend_on_the_threads(family):
+    cases = CASES[family]
+    function = compiled(cases)
+    inputs = [list(map(ta.tensor, draw(case, np.float32))) for case in cases]
+    function(inputs)
+    before, outcomes = ta.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            ta.set_num_threads(threads)
+            outcomes.append([x.numpy().tobytes() for found in function(inputs) for x in found])
+    finally:
+        ta.set_num_threads(before)
+    assert outcomes[0] == outcomes[1]
+
+
 def test_what_has_no_call_runs_its_composite():
     cases = [
         Case(F.conv2d, [(0, 2, 4, 4), (3, 2, 2, 2)]),
