@@ -1,12 +1,11 @@
 /* The scalar functions that generated C and CUDA share. It is pasted once for each floating type,
- * after `real` and `NAMED` have been defined for it, and exp, log and tanh as ta_exp and so on. */
+ * after `real` and `NAMED` have been defined for it, and exp, log, tanh and erf as ta_exp and so on. */
 
-/* The product in which zero times anything is zero. */
+/* The product in which zero times anything is zero. Products that share a factor share its test. */
 TA_INLINE real NAMED(ta_scale)(real x, real y) {
     real product = x * y;
-    real mended = y == 0 ? 0 : product; /* one test a choice, or gcc may not vectorise it */
-    mended = x == 0 ? 0 : mended;
-    return product != product ? mended : product;
+    product = y == 0 ? 0 : product; /* one test a choice, or gcc may not vectorise it */
+    return x == 0 ? 0 : product;
 }
 
 TA_INLINE real NAMED(ta_logaddexp)(real x, real y) {

@@ -7,7 +7,8 @@ that a user wrote reaches the source.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _TYPES = {"b1": "u8", "f4": "float", "f8": "double"} | {
     f"{kind}{size}": f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
 _dtype = attrgetter("dtype")
+_CALL = re.compile(r"(?<!scale\{f\})(?<!fabs\{f\})(?<=[\w}])\(")
 
 
 def c_type(dtype: DType) -> str:
@@ -53,6 +55,16 @@ def _has_form(op: Op, result: DType, *operands: DType) -> bool:
     if op is matmul_op:
         return result.kind == "f"
     return op is gather or isinstance(op, Reduction | ArgExtreme | Update)
+
+
+def calls_in(step: Step) -> int:
+    """Return how many nodes of a step call a function that takes many instructions."""
+    texts = [
+        node.op.c_expression(list(map(_dtype, node.inputs)), node.dtype)
+        for node in step.nodes
+        if isinstance(node.op, Elementwise)
+    ]
+    return sum([bool(_CALL.search(text or "")) for text in texts])
 
 
 def layouts_of(nodes: Sequence[Node]) -> list[Layout]:
@@ -207,7 +219,13 @@ class Source:
         """Return the expression for an elementwise node. `fails` is a guard's condition."""
         return _value(node, values)
 
-    def compute(self, step: Step, elements: Sequence[str], total: str) -> None:
+    def compute(
+        self,
+        step: Step,
+        elements: Sequence[str],
+        total: str,
+        take: Callable[[Node, str, str], str] = fold,
+    ) -> None:
         """Write one turn of a fused step, whose operands have been loaded under `names_of`.
 
         A guard sets `failed`. Results go to `elements`, and a reduction or an update to `total`.
@@ -225,7 +243,7 @@ class Source:
             if isinstance(node.op, Elementwise):
                 self.line(f"{element} = {names[node]};")
             else:
-                self.line(fold(node, total, names[node.inputs[-1]]))
+                self.line(take(node, total, names[node.inputs[-1]]))
 
 
 def names_of(step: Step) -> Mapping[Node, str]:

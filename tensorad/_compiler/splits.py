@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from tensorad._backend.layout import Layout, Shape
-from tensorad._compiler.expressions import layouts_of, looped_layouts, merged
+from tensorad._compiler.expressions import calls_in, layouts_of, looped_layouts, merged
 from tensorad._compiler.fusion import base_of, loop_shape
+from tensorad._compiler.loops import LONGEST_FOLD
 from tensorad._compiler.schedule import Step
 from tensorad._core.node import Node
 from tensorad._ops.matmul import matmul_op
-from tensorad._ops.pointwise import Elementwise
 from tensorad._ops.reduction import Reduction
 from tensorad._ops.views import view
 
@@ -21,13 +20,11 @@ ENOUGH_PARTS = 8
 
 _SHORTEST_RUN = 64  # adjacent elements in a part; fewer would share cache lines and split vectors
 _FEWEST_FOLDED = 32  # values for each element of a partial result
-_LONGEST_FOLD = 4096  # turns of an outer loop that a float32 sum may take in one run
 _LARGEST_WEIGHT = 128 << 10  # bytes; every part reads a product's undivided operand again
 _FEWEST_ROWS = 64  # of a product's part, to repay the packing of that operand
 _TILE_ROWS = 4  # a short product needs no more, unless it must transpose that operand
 _SMALL_PRODUCT = 2_000_000  # multiplications; left whole, it would not keep many threads busy
 
-_CALL = re.compile(r"(?<!scale\{f\})(?<=[\w}])\(")
 _CALL_WORK = 10
 
 
@@ -70,11 +67,7 @@ def work(step: Step) -> int:
     if step.nodes[-1].op is matmul_op:
         return turns(step) * (step.reads[0].shape[-1] + 2)
     each = len(step.nodes) + sum([bool(node.shape) for node in step.reads + step.writes])
-    for node in step.nodes:
-        if isinstance(node.op, Elementwise):
-            text = node.op.c_expression([source.dtype for source in node.inputs], node.dtype)
-            each += _CALL_WORK * bool(_CALL.search(text or ""))
-    return turns(step) * each
+    return turns(step) * (each + _CALL_WORK * calls_in(step))
 
 
 def splits(step: Step) -> list[Split]:
@@ -90,9 +83,11 @@ def splits(step: Step) -> list[Split]:
     sizes, found = layouts[0].shape, []
     for axis, size in enumerate(sizes):
         most = min(size, prod(sizes[axis:]) // _SHORTEST_RUN) if axis else size
+        if any(0 < abs(each.strides[axis]) < abs(each.strides[-1]) for each in layouts):
+            most = min(most, size // _SHORTEST_RUN)  # an operand is transposed
         if is_folded := not layouts[-1].strides[axis]:
             most = min(most, prod(sizes) // prod(last.shape) // _FEWEST_FOLDED)
-        is_long = is_folded and size > _LONGEST_FOLD and axis < len(sizes) - 1
+        is_long = is_folded and size > LONGEST_FOLD and axis < len(sizes) - 1
         if most > 1 and (not is_folded or isinstance(last.op, Reduction)):
             found.append(((not is_long, -min(most, ENOUGH_PARTS)), Split(layouts, axis, most)))
     return [split for _, split in sorted(found, key=lambda pair: pair[0])]

@@ -49,7 +49,7 @@ def _special(name: str, c: str | None, partials: Sequence[Partial]) -> Elementwi
 
 # The error function and the normal distribution
 
-erf = _special("erf", "erf{f}({x})", [lambda x: 2 / sqrt(pi) * exp(-x * x)])
+erf = _special("erf", "ta_erf{f}({x})", [lambda x: 2 / sqrt(pi) * exp(-x * x)])
 erfc = _special("erfc", "erfc{f}({x})", [lambda x: -2 / sqrt(pi) * exp(-x * x)])
 erfinv = _special("erfinv", None, [lambda out: sqrt(pi) / 2 * exp(out * out)])
 ndtr = _special(

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_exp_log_and_tanh_are_within_4_ulp(dtype, each_compiler):
+def test_exp_log_tanh_and_erf_are_within_4_ulp(dtype, each_compiler):
     wider = np.float64 if dtype is np.float32 else np.longdouble
     if np.finfo(wider).eps >= np.finfo(dtype).eps:
         pytest.skip("no wider type to compare with")

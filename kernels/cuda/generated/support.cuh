@@ -14,6 +14,8 @@ TA_INLINE double ta_copysign(double x, double y) { return copysign(x, y); }
 TA_INLINE double ta_lgamma(double x, int*) { return lgamma(x); }
 #define lgamma_r ta_lgamma
 
+#define ta_erf erf
+#define ta_erff erff
 #define ta_exp exp
 #define ta_expf expf
 #define ta_log log
