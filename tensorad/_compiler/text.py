@@ -133,6 +133,8 @@ class Text:
                 where = {ARENA: arena, SCRATCH: "scratch"}.get(array) or array_names[array]
                 where += ", in place" if node.op.overwrites else ""
                 name = self.names.get(node, "unused") if node.op is PICK else names[node]
+                if node.op is PICK and node.params["index"] == node.inputs[0].op.outputs:
+                    name = "scratch"
                 rows.append((start[0], start[1], name, str(nbytes(node)), where))
                 start = ["", ""]
         arenas = [f"{size} bytes on {on.name}" for on, size in program.arena_bytes.items()]

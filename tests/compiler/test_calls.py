@@ -100,3 +100,8 @@ def test_a_pooled_gradient_is_masked_and_summed_while_it_is_small():
     tape = ta.compile(gradient).tape(np.ones((2, 3, 8, 8)), np.ones((3, 1, 1)))
     large = [node.op.name for node in tape if node.shape == (2, 3, 8, 8)]
     assert large == ["add", "relu", "max_pool_adjoint"]
+
+
+def test_a_buffer_plan_shows_the_scratch_of_a_call():
+    tape = ta.compile(F.conv2d).tape(np.ones((2, 3, 8, 8)), np.ones((4, 3, 3, 3)))
+    assert "scratch" in tape.buffer_plan()
