@@ -65,15 +65,6 @@ def set_num_threads(n: int, /) -> None:
     """Bound the threads of compiled steps, and of the BLAS in NumPy and SciPy, in this process.
 
     No more threads run than the CPU affinity has cores, however large `n` is.
-
-    Examples
-    --------
-    >>> import tensorad as ta
-    >>> before = ta.get_num_threads()
-    >>> ta.set_num_threads(1)
-    >>> ta.get_num_threads()
-    1
-    >>> ta.set_num_threads(before)
     """
     global _chosen
     if isinstance(n, bool) or not hasattr(n, "__index__"):

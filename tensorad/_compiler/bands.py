@@ -24,6 +24,7 @@ LEAST_TURNS = 4096  # a smaller step neither begins a band nor ends one
 
 _PART_BYTES = 16 << 10  # of the largest value; a part's live values then fit a core's own cache
 _MOST_PARTS = 1024
+_SUMMED_ROWS = 512  # a column sum loses accuracy with each row that it adds in one run
 _WIDE_WORK = 16 * LEAST_WORK  # enough for many threads
 _SLIGHT_WORK = LEAST_WORK // 16  # a sum this small, as of a bias in a loop, waits for the end
 _MOST_STEPS = 512
@@ -171,6 +172,9 @@ class _Forming:
         ]
         largest = max(divided, default=0)
         wanted = max(1 << (largest // _PART_BYTES).bit_length() >> 1, ENOUGH_PARTS)
+        for step, split in self._members:
+            if split.is_folded and step.nodes[-1].op is sum_op and split.layouts[-1].strides[-1]:
+                wanted = max(wanted, split.rows // _SUMMED_ROWS)
         band = Band(self._units, _share(self._units, min(wanted, self._most_parts)))
         folds = []
         for step, split in self._members:

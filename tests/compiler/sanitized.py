@@ -95,13 +95,15 @@ def run(count, fault, calls):
 
     from tests.compiler.agreement import check_many
     from tests.compiler.calls import CASES, check_calls
-    from tests.compiler.support import SHARED_PRODUCTS, SMALL_PRODUCTS, check_products
+    from tests.compiler.support import SHARED_PRODUCTS, SMALL_PRODUCTS, check_products, tiny_bands
 
     for dtype in (np.float32, np.float64):
         check_products(SMALL_PRODUCTS + SHARED_PRODUCTS, dtype)
     for family in CASES if calls else ():
         check_calls(family, np.float32)
-    check_many(count, 5, "native", shrink=False)
+    check_many(count - count // 2, 5, "native", shrink=False)
+    with tiny_bands():
+        check_many(count // 2, 6, "native", shrink=False)
 
 
 def main():

@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.special
 
 import tensorad as ta
 from tensorad._compiler import toolchain
@@ -38,9 +39,10 @@ def test_exp_log_tanh_and_erf_are_within_4_ulp(dtype, each_compiler):
         1 + rng.normal(size=1000) * 1e-4,
         [0.0, -0.0, 1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal],
     ], dtype=dtype)  # fmt: skip
-    results = replayed(lambda x: (ta.exp(x), ta.log(x), ta.tanh(x)), x)
-    for ours, function in zip(results, (np.exp, np.log, np.tanh), strict=True):
-        ours, exact = ours.numpy(), function(x.astype(wider))
+    results = replayed(lambda x: (ta.exp(x), ta.log(x), ta.tanh(x), ta.special.erf(x)), x)
+    expected = [function(x.astype(wider)) for function in (np.exp, np.log, np.tanh)]
+    for ours, exact in zip(results, [*expected, scipy.special.erf(x.astype("d"))], strict=True):
+        ours = ours.numpy()
         rounded = exact.astype(dtype)
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(ours[~finite], rounded[~finite])

@@ -211,6 +211,21 @@ def sgd(count: int, width: int) -> Fused:
 
 # Adam. A row is a parameter, both moments, for AMSGrad the second one's peak, and the step count.
 
+_SWEEP = 16  # steps; the NumPy form clears negligible moments only this often, as that takes passes
+
+
+@lru_cache(maxsize=64)
+def _negligible(dtype: np.dtype, eps: float) -> tuple[float, float]:
+    """Return the sizes below which the first and the second moment become 0, or else zeros.
+
+    Where a gradient stays 0, its moments decay into the subnormals, on which a CPU is slow, and
+    stick there. The limits are so far below `eps` that no step changes.
+    """
+    if dtype.char not in "fd":
+        return 0.0, 0.0
+    tiny = float(np.finfo(dtype).tiny)
+    return min(tiny * 2**16, eps * 2**-40), min(2 * tiny, eps * eps * 2**-40)
+
 
 def _adam(
     rows: Rows,
@@ -226,12 +241,16 @@ def _adam(
 ) -> list[Tensor]:
     results, dtype = [], grads[0].dtype
     keep, take = cast(beta1, dtype), cast(1 - beta1, dtype)
+    least_mean, least_square = _negligible(dtype, eps)
     shrink = cast(1 - rate * weight_decay, dtype) if decoupled and weight_decay else None
     for (param, mean, square, *peak, step), grad in zip(rows, grads):
         step = step + 1
         grad = slope(param, grad, maximize, 0 if decoupled else weight_decay)
         mean = keep * mean + take * grad
         square = beta2 * square + (1 - beta2) * grad * grad
+        if least_mean:
+            mean = select(abs(mean) < least_mean, 0, mean)
+            square = select(square < least_square, 0, square)
         peak = [maximum(old, square) for old in peak]
         stride = cast(rate / (1 - beta1**step), dtype)
         unbias = cast(1 / sqrt(1 - beta2**step), dtype)
@@ -277,6 +296,9 @@ def _adam_numpy(
         work *= grad
         new_square = np.multiply(square, keep2, new_square)
         new_square += work
+        if not count % _SWEEP:
+            for moment, least in zip((new_mean, new_square), _negligible(dtype, eps)):
+                np.copyto(moment, 0, where=np.abs(moment, work).real < least)
         if peak:
             peak[0] = np.maximum(peak[0], new_square, out=_fresh(param))
         np.sqrt(peak[0] if peak else new_square, work)
