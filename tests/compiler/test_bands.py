@@ -53,7 +53,7 @@ def test_training_on_ragged_parts_gives_the_same_bits_on_any_threads(monkeypatch
 
 def test_rows_go_through_products_and_loops_in_scratch():
     def f(x, w):
-        return (ta.tanh(x @ w) @ w).T @ x
+        return x.T @ (ta.tanh(x @ w) @ w)
 
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(4099, 24)), rng.normal(size=(24, 24))
@@ -61,7 +61,7 @@ def test_rows_go_through_products_and_loops_in_scratch():
     *members, _ = plan.steps
     assert len({step.cut.band for step in members}) == 1
     assert [plan.places[step.writes[0]].array == SCRATCH for step in members] == [1, 1, 1, 0]
-    np.testing.assert_allclose(replayed(f, x, w).numpy(), (np.tanh(x @ w) @ w).T @ x, atol=1e-9)
+    np.testing.assert_allclose(replayed(f, x, w).numpy(), x.T @ (np.tanh(x @ w) @ w), atol=1e-9)
 
 
 def test_a_guard_in_any_part_is_heard():
@@ -79,7 +79,8 @@ def test_a_guard_in_any_part_is_heard():
 def test_float32_column_sums_of_a_million_rows_are_accurate():
     x = np.full((1_000_003, 3), 0.1, np.float32)
     total = replayed(lambda x: x.sum(0), x).numpy()
-    np.testing.assert_allclose(total, x.sum(0, np.float64), rtol=2e-5)  # one run is off by 1e-2
+    # The bound for 1,024 blocks of 1,024 rows. In one run the sum is off by 1e-2.
+    np.testing.assert_allclose(total, x.sum(0, np.float64), rtol=1024 * 2.0**-24)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
