@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -23,6 +23,7 @@ from tensorad._compiler.listing import Listing
 from tensorad._compiler.placement import Program
 from tensorad._compiler.replay import Arenas, Executor, Stage
 from tensorad._compiler.schedule import Step
+from tensorad._compiler.stacks import stack, walk_with_room
 from tensorad._compiler.tape import CONSTANT
 from tensorad._core.node import nbytes
 
@@ -103,7 +104,8 @@ class NativeExecutor(Executor):
     def _stage(
         self, stretches: Sequence[np.ndarray | list[Step]], arenas: Arenas, scratch: Array
     ) -> Stage:
-        walk, constants = self._walk, self._packed
+        here, constants, own_stack = self._walk, self._packed, stack()
+        elsewhere = partial(walk_with_room, here)
         arena = arenas.get(CPU, constants)
         parts: list[tuple[int, Any]] = [  # a table is held for the sake of its address
             (0, self._library_calls(part, arenas))
@@ -113,6 +115,7 @@ class NativeExecutor(Executor):
         ]
 
         def stage(arrays: Sequence[Array]) -> bool:
+            walk = elsewhere if own_stack.is_small else here
             held = (scratch, constants, arena, *arrays)
             for address, part in parts:
                 if walk(address, id(held) + _ITEMS_FIELD) if address else not part(arrays):
