@@ -20,12 +20,14 @@ static void ta_band_part(void *context, i64 part) {
     ta_band_run *run = context;
     const i64 parts = run->row[1], slots = run->row[2];
     int slot = last_slot % slots;
-    while (__atomic_exchange_n(&run->is_taken[slot], 1, __ATOMIC_ACQUIRE)) slot = (slot + 1) % slots;
+    while (__atomic_exchange_n(&run->is_taken[slot], 1, __ATOMIC_ACQUIRE))
+        slot = (slot + 1) % slots;
     last_slot = slot;
     const i64 *recipe = run->row + 5 + (part == parts - 1 ? run->row[3] : 0);
     for (i64 n; (n = *recipe++); recipe += 3 * n) {
         i64 row[n];
-        for (i64 i = 0; i < n; i++) row[i] = recipe[i] + part * recipe[n + i] + slot * recipe[2 * n + i];
+        for (i64 i = 0; i < n; i++)
+            row[i] = recipe[i] + part * recipe[n + i] + slot * recipe[2 * n + i];
         if (!ta_kernels[*row](row, run->arrays)) {
             __atomic_store_n(&run->failed, 1, __ATOMIC_RELAXED);
             break;

@@ -21,7 +21,7 @@ typedef void ta_task(void *context, i64 part);
 enum {
     MOST_THREADS = 256,
     STACK_BYTES = 4 << 20,
-    SPIN_NS = 4000,        /* a thread that waits keeps its core for this long, */
+    SPIN_NS = 4000,        /* a worker that waits keeps its core for this long, */
     YIELD_NS = 300000,     /* offers it to others until this, and then sleeps */
     AFFINITY_NS = 2000000, /* how often the caller's affinity is read again */
 };
@@ -82,8 +82,9 @@ static void advance(Counter *counter, i64 by) {
     }
 }
 
-/* Wait until the counter reaches `goal`, and return its value. */
-static i64 await(Counter *counter, i64 goal) {
+/* Wait until the counter reaches `goal`, and return its value. A caller may not yield, since it
+ * would lose its core to a busy process for a whole time slice. */
+static i64 await(Counter *counter, i64 goal, int may_yield) {
     i64 value, start = 0;
     for (int turn = 1; (value = LOAD(counter->value)) < goal; turn++) {
         RELAX();
@@ -96,7 +97,7 @@ static i64 await(Counter *counter, i64 goal) {
             while (LOAD(counter->value) < goal) pthread_cond_wait(&counter->changed, &sleep_lock);
             ADD(counter->sleepers, -1);
             pthread_mutex_unlock(&sleep_lock);
-        } else if (time - start > SPIN_NS)
+        } else if (may_yield && time - start > SPIN_NS)
             sched_yield();
     }
     return value;
@@ -116,15 +117,15 @@ static i64 take(u64 *share, int is_own) {
 static void help(int self, int threads) {
     i64 done = 0;
     for (int other = 0; other < threads; other++)
-        for (i64 part; (part = take(&shares[(self + other) % threads].range, !other)) >= 0; done++) {
-            if (!done && get_mode() != job.mode) set_mode(job.mode);
+        for (i64 part; (part = take(&shares[(self + other) % threads].range, !other)) >= 0;) {
+            if (!done++ && get_mode() != job.mode) set_mode(job.mode);
             job.task(job.context, part);
         }
     if (done) advance(&finished, done);
 }
 
 static void *serve(void *number) {
-    for (i64 seen = LOAD(posted.value);; seen = await(&posted, seen + 1)) {
+    for (i64 seen = LOAD(posted.value);; seen = await(&posted, seen + 1, 1)) {
         int threads = LOAD(job.threads);
         if (!threads) return 0;
         help((int)(i64)number, threads);
@@ -201,7 +202,7 @@ static int run_shared(ta_task *task, void *context, i64 parts) {
     }
     advance(&posted, 1);
     help(0, threads);
-    await(&finished, goal);
+    await(&finished, goal, 0);
     return 1;
 }
 

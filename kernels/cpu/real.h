@@ -39,7 +39,8 @@
 /* Polynomials of so many terms, lowest first. Halves are independent, so their work overlaps. */
 #define TWO(x, a, b) MUL_ADD(x, (real)(b), (real)(a))
 #define FOUR(x, a, b, c, d) MUL_ADD(x * x, TWO(x, c, d), TWO(x, a, b))
-#define EIGHT(x, a, b, c, d, ...) MUL_ADD(x * x * (x * x), FOUR(x, __VA_ARGS__), FOUR(x, a, b, c, d))
+#define EIGHT(x, a, b, c, d, ...) \
+    MUL_ADD(x * x * (x * x), FOUR(x, __VA_ARGS__), FOUR(x, a, b, c, d))
 
 /* Adding this rounds a small number to an integer, and leaves that integer in the low bits. */
 #define ROUNDER ((real)((word)3 << (FRACTION_BITS - 1)))

@@ -9,10 +9,14 @@
  * The table ends with -1. The caller keeps the arrays alive, so no interpreter lock is needed.
  * Returns nonzero as soon as a guard fails. */
 int ta_run(const i64 *row, char *const *arrays) {
-    while (row && *row != -1)
+    while (row && *row != -1) {
 #ifdef TA_BANDS
-        if (*row == -2) row = ta_band(row, arrays); else
+        if (*row == -2) {
+            row = ta_band(row, arrays);
+            continue;
+        }
 #endif
         row = ta_kernels[*row](row, arrays);
+    }
     return !row;
 }
