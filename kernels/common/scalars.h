@@ -1,5 +1,5 @@
 /* The scalar functions that generated C and CUDA share. It is pasted once for each floating type,
- * after `real` and `NAMED` have been defined for it, and exp, log, tanh and erf as ta_exp and so on. */
+ * after `real` and `NAMED` have been defined for it, and ta_exp, ta_log, ta_tanh and ta_erf. */
 
 /* The product in which zero times anything is zero. Products that share a factor share its test. */
 TA_INLINE real NAMED(ta_scale)(real x, real y) {
