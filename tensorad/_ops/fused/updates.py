@@ -250,7 +250,7 @@ def _adam(
         square = beta2 * square + (1 - beta2) * grad * grad
         if least_mean:
             mean = select(abs(mean) < least_mean, 0, mean)
-            square = select(square < least_square, 0, square)
+            square = select(abs(square) < least_square, 0, square)
         peak = [maximum(old, square) for old in peak]
         stride = cast(rate / (1 - beta1**step), dtype)
         unbias = cast(1 / sqrt(1 - beta2**step), dtype)
