@@ -8,7 +8,7 @@ run: $(VENV)/examples.installed
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q -rfEs -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -rfEs -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

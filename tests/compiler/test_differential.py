@@ -46,7 +46,8 @@ def test_a_planted_fault_is_found(monkeypatch):
     """Every update takes over the buffer of its root, though the old value may be read later."""
     monkeypatch.setattr(schedule, "last_reads", lambda steps: {})
     with pytest.raises(AssertionError, match="of the gradients, values and arguments"):
-        check_many(300, 0, "replay", shrink=False)
+        for start in range(1, 13):  # one seed's programs are too much alike
+            check_many(30, start, "replay", shrink=False)
 
 
 @pytest.fixture

@@ -335,9 +335,11 @@ def test_a_signal_during_native_replays_leaves_whole_steps(c_compiler):
     try:
         for number in range(40):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 1e-4 + number * 1e-5)
+                # It repeats, as Python drops an exception raised in a callback of the collector.
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + number * 1e-5, 1)
                 while True:
                     step()
+            signal.setitimer(signal.ITIMER_REAL, 0)
             assert len(np.unique(ta.stack(state).numpy())) == 1
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -69,8 +69,9 @@ def test_native(record, c_compiler, poisoned_pool):
 
 
 @every_record
-def test_replay(record, device, poisoned_pool):
-    check_replay([record], "replay")
+def test_replay(record, device, poisoned_pool, request):
+    """The stand-in is slow, and `tests/ops` runs these same calls there on every sample."""
+    check_replay([record], "replay", 2 if request.node.get_closest_marker("emulated") else None)
 
 
 @pytest.mark.emulated
