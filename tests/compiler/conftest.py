@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-from tensorad._compiler import building, passes, toolchain
-from tensorad._compiler.errors import ToolchainError
+from tensorad._compiler import building, passes
 from tensorad._compiler.tape import validate
 from tests.tools import missing
 
@@ -25,14 +24,6 @@ def validated_passes(monkeypatch):
 
     monkeypatch.setattr(passes, "PASSES", [validated(step) for step in passes.PASSES])
     monkeypatch.setattr(building, "toolchain_faults", set())
-
-
-@pytest.fixture
-def c_compiler():
-    try:
-        return toolchain.find_compiler()
-    except ToolchainError as fault:
-        missing(str(fault))
 
 
 @pytest.fixture(params=["native", "replay"])

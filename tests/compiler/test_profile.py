@@ -212,15 +212,9 @@ def test_ctrl_c_under_a_profile_waits_for_the_step_to_end(backend, monkeypatch):
 
         patch.setattr(replay, "measure", measure)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with ta.profile():
-            states = interrupted_states(
-                lambda f, *_: ta.compile(f, backend), interrupt, monkeypatch
-            )
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with ta.profile():
+        states = interrupted_states(lambda f, *_: ta.compile(f, backend), interrupt, monkeypatch)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     np.testing.assert_equal(*states)
 
 

@@ -134,12 +134,8 @@ def test_ctrl_c_leaves_no_tensor_behind(action, device, monkeypatch):
 
     for name in ("_replace", "_rebind"):
         monkeypatch.setattr(ta.Tensor, name, interrupting(getattr(ta.Tensor, name)))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            step(second) if action == "step" else second.load_state_dict(state)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        step(second) if action == "step" else second.load_state_dict(state)
     assert contents(second.state_dict()) == contents(state)
 
 
