@@ -90,6 +90,13 @@ def whole_batch(tensor: Tensor) -> Tensor:
     return tensor
 
 
+# NumPy converts what it is asked to store, so these two conversions are often not the user's own.
+_ARRAY_REMEDY = (
+    " To put it in an array, make that array with ta.zeros or ta.asarray, or change the file's "
+    "import to `import tensorad.numpy as np`."
+)
+
+
 def refuse_lost_derivative(tensor: Tensor, how: str, remedy: str) -> None:
     """Raise if converting `tensor` would drop a derivative that could still be asked for."""
     tensor._escape(how)
@@ -97,7 +104,7 @@ def refuse_lost_derivative(tensor: Tensor, how: str, remedy: str) -> None:
         raise TypeError(
             f"{how}: this tensor can still be differentiated, and converting it would silently "
             f"drop the derivative. Keep to tensors and ta functions, or use {remedy} to drop it "
-            "on purpose."
+            "on purpose." + (_ARRAY_REMEDY if how in ("float()", "np.asarray()") else "")
         )
 
 

@@ -47,6 +47,13 @@ def test_conversion_raises_only_while_a_derivative_is_at_stake(convert):
     convert(loss)
 
 
+@pytest.mark.parametrize("store", [LOSSY["array[i] = t"], lambda t: np.array([t, t])])
+def test_storing_in_a_numpy_array_names_the_other_import(store):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        ta.grad(store)(2.0)
+    assert "import tensorad.numpy as np" in explanation(caught.value)
+
+
 def test_deliberate_ways_out(device):
     y = ta.tensor(1.25, requires_grad=True) * 2
     assert (y.item(), y.tolist(), y.numpy(), int(y), bool(y > 2)) == (2.5, 2.5, 2.5, 2, True)
