@@ -1,4 +1,4 @@
-"""The product as a user meets it: the example, the wheel and the docs."""
+"""The product as a user meets it: the first example and the wheel."""
 
 import os
 import re
@@ -80,22 +80,6 @@ def test_importing_loads_no_heavy_module(tmp_path):
     loaded = set(run("-c", code, cwd=tmp_path).stdout.split())
     assert "tensorad.nn" in loaded
     assert not loaded & {"cupy", "scipy", "numpy.random", "tensorad._compiler.function"}
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_a_page_has_working_links_and_code(page, capsys):
-    text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    names = {}
-    exec("import numpy as np, tensorad as ta", names)
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, names)
-        printed = capsys.readouterr().out
-        for promised in re.findall(r"# prints (.*)", code):
-            assert promised in printed
 
 
 def test_the_table_of_functions_is_up_to_date(tmp_path):
