@@ -47,6 +47,8 @@ class _Detector(Reader):
     The steps inside a rule are not checked: a NaN there is harmless if a zero multiplies it.
     """
 
+    inspects = True
+
     def __init__(self) -> None:
         self._lines: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
         self._rules_running = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
@@ -25,6 +24,7 @@ from tensorad._compiler.profiling import compiling
 from tensorad._compiler.recording import Recording
 from tensorad._compiler.replay import Runner
 from tensorad._compiler.shortcut import make_shortcut
+from tensorad._compiler.stats import CompileStats
 from tensorad._compiler.tape import GuardFailed
 from tensorad._compiler.variable import Variable
 from tensorad._compiler.wrappers import CompiledMethod
@@ -33,28 +33,6 @@ from tensorad._core.node import can_differentiate
 from tensorad._core.tensor import Tensor
 
 _PATIENCE = 10  # seconds to wait for another thread's recording, which may be waiting for us
-
-
-@dataclass
-class CompileStats:
-    """How the calls of a compiled function were served.
-
-    Attributes
-    ----------
-    recordings : int
-        Calls that ran eagerly and were recorded.
-    replays : int
-        Calls that a plan served.
-    eager_calls : int
-        Calls that ran eagerly and gave no plan.
-    reasons : list of str
-        Why they did, each reason once.
-    """
-
-    recordings: int = 0
-    replays: int = 0
-    eager_calls: int = 0
-    reasons: list[str] = field(default_factory=list)
 
 
 def _is_computed(tensor: Tensor) -> bool:

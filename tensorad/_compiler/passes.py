@@ -37,7 +37,8 @@ def _fine_print(value: Any) -> Any:
     return repr(value) if isinstance(value, (float, complex, np.generic)) else type(value)
 
 
-def _params_key(params: dict[str, Any]) -> tuple[Any, ...]:
+def key_of(params: dict[str, Any]) -> tuple[Any, ...]:
+    """Return a key that is equal only for parameters that mean the same."""
     return tuple([(name, value, _fine_print(value)) for name, value in params.items()])
 
 
@@ -88,7 +89,7 @@ def _expanded(tape: Tape, is_for_cpu: Callable[[Node], bool]) -> Tape:
         if not is_expanded(node):
             return builder.keep(node, inputs)
         specs = tuple([(source.shape, source.dtype) for source in inputs])
-        body = _composite_tape(node.op, specs, _params_key(node.params), is_for_cpu(node))
+        body = _composite_tape(node.op, specs, key_of(node.params), is_for_cpu(node))
         new = dict(zip(body.inputs, inputs))
         for inner in body.nodes:
             if inner.op is not INPUT:
@@ -107,7 +108,7 @@ def merge_duplicates(tape: Tape) -> Tape:
     def rule(builder: Builder, node: Node, inputs: tuple[Node, ...]) -> Node:
         if not inputs:
             return builder.keep(node, inputs)
-        key = (node.op, inputs, _params_key(node.params) if node.params else ())
+        key = (node.op, inputs, key_of(node.params) if node.params else ())
         if (new := seen.get(key)) is None:
             new = seen[key] = builder.keep(node, inputs)
         return new

@@ -26,6 +26,9 @@ class Reader:
     compiles = False
     """Whether it builds a tape for the compiler."""
 
+    inspects = False
+    """Whether it looks at the values of every op, so that none may run out of its sight."""
+
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
     ) -> None:

@@ -1,0 +1,5 @@
+"""Differentiable solvers of ordinary differential equations."""
+
+from tensorad.integrate._odeint import odeint
+
+__all__ = ["odeint"]
