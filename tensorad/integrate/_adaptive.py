@@ -21,7 +21,7 @@ _MOST_REASONS = 32
 
 @lru_cache(_MOST_SYSTEMS)
 def _system_of(program: Program) -> System:
-    return System(program, len(program.results), program.backend)
+    return System(program.rates, len(program.results), program.backend)
 
 
 def solve_adaptive(equation: Equation, settings: Settings, stats: CompileStats) -> Parts:

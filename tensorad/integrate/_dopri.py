@@ -144,8 +144,8 @@ class Pace:
         if not self._left:
             raise RuntimeError(
                 f"odeint: {self._subject} reached only t = {t:.9g} in max_steps="
-                f"{self._max_steps:,} steps, which are now {self._size:.2g} long. The system may be "
-                "stiff, or diverge. Raise max_steps or the tolerances, or rescale the problem."
+                f"{self._max_steps:,} steps, which are now {self._size:.2g} long. The system may "
+                "be stiff, or diverge. Raise max_steps or the tolerances, or rescale the problem."
             )
         self._left -= 1
         if 1.01 * self._size >= abs(stop - t):

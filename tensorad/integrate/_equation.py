@@ -109,5 +109,7 @@ class Equation:
                 )
             rate = rate.reshape(part.shape)
         if rate.dtype.kind == "c" and part.dtype.kind != "c":
-            raise TypeError(f"odeint: f returned {rate.dtype}, but {label} is real. Make it complex.")
+            raise TypeError(
+                f"odeint: f returned {rate.dtype}, but {label} is real. Make it complex."
+            )
         return snapshot(cast(rate, part.dtype))

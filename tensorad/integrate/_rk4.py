@@ -55,8 +55,8 @@ def solve_fixed(equation: Equation, step_size: float, max_steps: int) -> Parts:
         if not all(isfinite(whole_batch(part)).all() for part in y):
             reached, lost = (x if type(x) is float else whole_batch(x).max() for x in (start, stop))
             raise RuntimeError(
-                f"odeint: reached t = {reached:.9g}, but the state at {lost:.9g} is not finite. The "
-                "solution diverges, or the system is too stiff for this step_size."
+                f"odeint: reached t = {reached:.9g}, but the state at {lost:.9g} is not finite. "
+                "The solution diverges, or the system is too stiff for this step_size."
             )
         states.append(y)
     return [stacked(series) for series in zip(*states)]

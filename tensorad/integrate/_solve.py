@@ -106,7 +106,11 @@ class Solve(_Loop):
     def _walk(self, operands: list[Array], times: np.ndarray) -> list[_Taken]:
         """Return the accepted steps: all if they are kept, or else those that hold a time."""
         sign, due = direction_of(times), times.tolist()
-        backend, step, (rtol, atol, max_steps) = self.system.backend, self.system.step, self.settings
+        backend, step, (rtol, atol, max_steps) = (
+            self.system.backend,
+            self.system.step,
+            self.settings,
+        )
         if (end := due[-1]) == due[0]:
             return []
         inputs = operands[self.outputs : -1]
@@ -137,15 +141,16 @@ def _read_off(
     holders = np.searchsorted(sign * stops, sign * times)
     used, which = np.unique(holders, return_inverse=True)
     lengths = (stops - starts)[holders]
-    rows, fractions = backend.from_host(which), (times - starts[holders]) / lengths
+    fractions = (times - starts[holders]) / lengths
+    rows = [backend.from_host(3 * which + row) for row in range(3)]
     for at, result in enumerate(results):
-        before = backend.xp.stack([steps[number].before[at] for number in used])
-        after = backend.xp.stack([steps[number].after[at] for number in used])
+        before = backend.xp.concatenate([steps[number].before[at] for number in used])
+        after = backend.xp.concatenate([steps[number].after[at] for number in used])
         column = (-1, *[1] * (result.ndim - 1))
         result[...] = interpolate(
             *[backend.from_host(vector.reshape(column)) for vector in (fractions, lengths)],
-            *[before[:, row][rows] for row in range(2)],
-            *[after[:, row][rows] for row in range(3)],
+            *[before[row] for row in rows[:2]],
+            *[after[row] for row in rows],
         )
 
 

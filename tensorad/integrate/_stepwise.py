@@ -31,8 +31,8 @@ def refuse_batches(tensors: Parts) -> None:
     """Raise if any of these differs by example."""
     if any(tensor._batch() for tensor in tensors):
         raise TypeError(
-            "odeint: the adaptive solver cannot run under vmap, since each example would take other "
-            'steps. Solve the whole batch as one state, or use method="rk4".'
+            "odeint: the adaptive solver cannot run under vmap, since each example would take "
+            'other steps. Solve the whole batch as one state, or use method="rk4".'
         )
 
 
@@ -57,7 +57,8 @@ class _Sensitivity:
     """Follows how large the solution's derivatives are, and how wrong a step would make them."""
 
     def __init__(self, tolerance: float, parts: Parts) -> None:
-        self._tolerance, self._sizes = tolerance, dict[Any, float]()
+        self._tolerance = tolerance
+        self._slopes: dict[Node, float] = {}  # the largest that any step has had
         weights = np.random.default_rng(0).uniform  # unequal, so that no errors cancel
         self._probes = [
             convert("odeint", weights(0.5, 1.5, part.shape), part.dtype, part._backend)
@@ -76,8 +77,10 @@ class _Sensitivity:
         return found
 
     def ratio(self, ends: Parts, errors: Parts, since: int) -> float:
-        """Return the error of a step, whose nodes come after `since`, as a multiple of the bound."""
-        sizes = {k: max(v, self._sizes.get(k, 0)) for k, v in self._of(ends, since).items()}
+        """Return how many times too large the error is, for a step with nodes after `since`."""
+        sizes = self._of(ends, since)
+        for node in sizes.keys() & self._slopes.keys():  # a tangent has all the steps in it already
+            sizes[node] = max(sizes[node], self._slopes[node])
         ratios = [
             error / (self._tolerance * (sizes.get(key, 0) + _FLOOR))
             for key, error in self._of(errors, since).items()
@@ -85,7 +88,7 @@ class _Sensitivity:
         # A derivative that is not finite stays so, and is for its user to see.
         ratio = max([ratio for ratio in ratios if np.isfinite(ratio)], default=0.0)
         if ratio <= 1:
-            self._sizes = sizes
+            self._slopes = {key: size for key, size in sizes.items() if isinstance(key, Node)}
         return ratio
 
 

@@ -69,7 +69,8 @@ class Program(NamedTuple):
     specs: tuple[Any, ...]
     backend: Backend
 
-    def __call__(self, y: Parts, t: Tensor, inputs: Parts) -> Parts:
+    def rates(self, y: Parts, t: Tensor, inputs: Parts) -> Parts:
+        """Run the lines."""
         values = [*y, cast(t, self.specs[len(y)][1]), *inputs]
 
         def value(operand: Any) -> Any:
@@ -225,7 +226,7 @@ class _Tracer(Reader):
 
 
 def _trace_once(equation: Equation, given: Parts) -> tuple[Program, Parts]:
-    tracer, results = _Tracer(), []
+    tracer, results = _Tracer(), list[int]()
 
     def call(arguments: Parts) -> Parts:
         for argument in arguments:
