@@ -1,4 +1,7 @@
-"""Classify Fashion-MNIST with an MLP or a two-layer CNN. Ctrl-C stops it; --resume goes on."""
+"""Classify Fashion-MNIST with an MLP or a two-layer CNN. Ctrl-C stops it; --resume goes on.
+
+Under `mpiexec -n 2`, each process takes half of every batch.
+"""
 
 import argparse
 import signal
@@ -12,7 +15,7 @@ from tqdm import tqdm
 
 import tensorad as ta
 import tensorad.nn.functional as F
-from tensorad import nn, optim
+from tensorad import distributed, nn, optim
 
 
 def mlp():
@@ -39,7 +42,10 @@ def train(args, training_set, test_set, saved):
     """Train on from the checkpoint `saved`, if any. Return each step's loss, each epoch's score."""
     ta.random.seed(args.seed)
     model = MODELS[args.model]()
-    loader = ta.data.DataLoader(training_set, batch_size=128, shuffle=True)
+    rank, ranks = distributed.rank(), distributed.world_size()
+    parallel = distributed.DistributedDataParallel(model)
+    loader = ta.data.DataLoader(training_set, max(128 // ranks, 2), shuffle=True, shard=True)
+    own_tests = ta.data.DataLoader(tuple(part[rank::ranks] for part in test_set), batch_size=200)
     opt = optim.AdamW(model.parameters(), lr=5e-3, weight_decay=0.1)
     steps = args.epochs * len(loader)
     # The rate rises for a fifth of the run, and then falls to zero.
@@ -57,10 +63,11 @@ def train(args, training_set, test_set, saved):
     def save():
         states = {name: part.state_dict() for name, part in parts.items()}
         rest = {"random": ta.random.get_state(), "history": (losses, accuracies)}
-        ta.save(states | rest, args.checkpoint)
+        if rank == 0:
+            ta.save(states | rest, args.checkpoint)
 
     def logits(images):
-        return model(images.astype(ta.float32) / 128 - 0.5)
+        return parallel(images.astype(ta.float32) / 128 - 0.5)
 
     @ta.compile
     def step(images, labels):
@@ -69,7 +76,7 @@ def train(args, training_set, test_set, saved):
         loss.backward()
         opt.step()
         schedule.step()
-        return loss
+        return distributed.all_reduce(loss, "mean")
 
     @ta.compile
     @ta.no_grad()
@@ -78,18 +85,19 @@ def train(args, training_set, test_set, saved):
 
     stop = threading.Event()  # Ctrl-C waits for the step to end, where the state is whole
     signal.signal(signal.SIGINT, lambda *_: stop.set())
-    bar = tqdm(desc=f"training on {ta.current_device()}", total=steps, initial=len(losses))
+    title = f"training on {ta.current_device()}" + f" in {ranks} processes" * (ranks > 1)
+    bar = tqdm(desc=title, total=steps, initial=len(losses), disable=rank > 0)
     while len(accuracies) < args.epochs:
         model.train()
         for images, labels in loader:
             losses.append(step(images, labels).item())
             bar.update()
-            if stop.is_set():
+            if distributed.all_reduce(ta.tensor(stop.is_set(), device="cpu"), "max"):
                 save()
                 bar.close()
-                sys.exit(f"stopped after step {len(losses)}; add --resume to go on")
+                sys.exit(1 if rank else f"stopped after step {len(losses)}; add --resume to go on")
         model.eval()
-        correct = sum(hits(*batch) for batch in ta.data.DataLoader(test_set, batch_size=200))
+        correct = distributed.all_reduce(sum(hits(*batch) for batch in own_tests))
         accuracies.append(correct.item() / len(test_set[1]))
         bar.set_postfix(epoch=len(accuracies), accuracy=f"{accuracies[-1]:.1%}")
         save()
@@ -131,6 +139,8 @@ def main():
             parser.error(f"there is no folder {path.parent}")
 
     try:
+        if distributed.is_launched():
+            distributed.init()
         with ta.device(args.device):
             saved = ta.load(args.checkpoint) if args.resume else None
             if args.resume and not (isinstance(saved, dict) and "history" in saved):
@@ -138,8 +148,10 @@ def main():
             count = 2000 if args.quick else None
             sets = [(x[:count], y[:count]) for x, y in fashion_data.load(args.data)]
             losses, accuracies = train(args, *sets, saved)
+        if distributed.rank() > 0:
+            return
         plot(losses, accuracies, args.plot)
-    except (ta.DeviceError, fashion_data.DataError, OSError, ValueError) as error:
+    except (ta.DeviceError, fashion_data.DataError, ImportError, OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(f"checkpoint: {args.checkpoint}\nlearning curve: {args.plot}")
     print(f"test accuracy: {accuracies[-1]:.2%}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorad import random
+from tensorad import distributed, random
 from tensorad._backend.device import Device, current_backend
 from tensorad._backend.dtypes import host_array
 from tensorad._core.registry import Bookkeeping
@@ -68,7 +68,10 @@ class DataLoader:
     drop_last : bool
         Whether to leave out a last batch that is smaller than the others.
     shard : bool
-        Reserved for training in several processes. It must be false.
+        Whether to give only this rank's share. The ranks take turns at the examples, in one order,
+        so their batches together are those of one process with a batch that many times as large.
+        All get batches of the same number and sizes, for which the epoch's first examples may come
+        again at its end. With `shuffle`, every rank must begin each loop.
 
     Notes
     -----
@@ -90,12 +93,14 @@ class DataLoader:
         drop_last: bool = False,
         shard: bool = False,
     ) -> None:
-        if shard:
-            raise NotImplementedError("DataLoader: shard=True is not supported.")
         if operator.index(batch_size) < 1:
             raise ValueError(f"DataLoader: batch_size is {batch_size}, but must be at least 1.")
         self.dataset = source = arrays_or_dataset
         self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
+        self.shard = shard
+        self._rank, self._ranks = (
+            (distributed.rank(), distributed.world_size()) if shard else (0, 1)
+        )
         self._columns: list[Any] | None = None
         self._progress = _Progress()
         self._resumed: Position | None = None  # where the next loop starts
@@ -124,15 +129,16 @@ class DataLoader:
 
     def __len__(self) -> int:
         """Return the number of batches in an epoch."""
-        whole, rest = divmod(self._count(), self.batch_size)
+        whole, rest = divmod(self._count(), self.batch_size * self._ranks)
         return whole + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         progress, size = self._progress, self.batch_size
         order, done = progress.position = self._resumed or (self._new_order(), 0)
         self._resumed = None
+        share = np.resize(order, len(order) + -len(order) % self._ranks)[self._rank :: self._ranks]
         for number in range(done, len(self)):
-            batch = self._batch(order[number * size : (number + 1) * size])
+            batch = self._batch(share[number * size : (number + 1) * size])
             progress.position = order, number + 1
             yield batch
         progress.position = None
@@ -141,7 +147,8 @@ class DataLoader:
         if not self.shuffle:
             return np.arange(self._count())
         with Device("cpu"):
-            return random.permutation(self._count()).numpy()
+            order = random.permutation(self._count()).numpy()
+        return distributed.broadcast(order) if self._ranks > 1 else order
 
     def _batch(self, rows: np.ndarray) -> Any:
         if self._columns is not None:
@@ -152,7 +159,7 @@ class DataLoader:
         return unflatten(structures[0], [asarray(column) for column in zip(*examples)])
 
     def _settings(self) -> dict[str, Any]:
-        return {
+        return ({"world_size": self._ranks} if self._ranks > 1 else {}) | {
             "examples": self._count(),
             "batch_size": operator.index(self.batch_size),
             "shuffle": bool(self.shuffle),

@@ -111,18 +111,31 @@ class Generator:
 
     def __init__(self, seed: Any = None) -> None:
         self._state = convert("seed", np.zeros(3, np.uint64), None, CPU)
+        self._salt: np.ndarray | None = None
         self.seed(seed)
+
+    def _branch(self, number: int) -> None:
+        """Give other draws for every seed and state from now on, unless `number` is 0.
+
+        A saved state leaves the branch out, so each rank can go on from one that rank 0 saved.
+        """
+        if number:
+            self._salt = np.array([0, number, 0], np.uint64)  # vmap varies the first word
+            self._state[...] = self._salted(self._state)
+
+    def _salted(self, state: Any) -> Any:
+        return state if self._salt is None else state ^ self._salt
 
     def seed(self, seed: Any = None) -> None:
         """Restart the stream from an integer, or from the system's entropy."""
         if seed is None:
             for reader in current_mode().readers:
                 reader.escaped(self._state, "a seed from the system")
-        self._state[...] = _initial_state(seed)
+        self._state[...] = self._salted(_initial_state(seed))
 
     def get_state(self) -> Tensor:
         """Return a snapshot of the state, for `set_state`."""
-        return self._state.copy()
+        return self._salted(self._state).copy()
 
     def set_state(self, state: Any) -> None:
         """Continue the stream from where `get_state` was called."""
@@ -132,7 +145,7 @@ class Generator:
                 f"set_state: got shape {state.shape} and dtype {state.dtype}, expected what "
                 "get_state() returns."
             )
-        self._state[...] = state.to("cpu")
+        self._state[...] = self._salted(state.to("cpu"))
 
     def _draw(self, method: str, shape: Shape, dtype: DType, *operands: Any) -> Tensor:
         with _lock, no_grad():
@@ -231,7 +244,7 @@ LIBRARY_STATE.append(_default._state)
 def _claim_draw() -> Tensor:
     """Return the state for one draw that the caller makes itself, and move on."""
     with _lock, no_grad():
-        state = _default.get_state()
+        state = _default._state.copy()
         _default._state += _ONE_DRAW
     return state
 

@@ -10,7 +10,7 @@ from tensorad._autodiff.reverse import by_serial, is_spent, spent_error, sweep, 
 from tensorad._core.mode import GRAD
 from tensorad._core.node import LEAF, SPENT, ancestors
 from tensorad._core.protocols import check_like
-from tensorad._core.registry import hook
+from tensorad._core.registry import AFTER_BACKWARD, due_after_backward, hook
 from tensorad._core.tensor import Tensor
 from tensorad._ops.creation import convert, stop_gradient
 
@@ -71,3 +71,7 @@ def backward(output: Tensor, gradient: Any, retain_graph: bool, create_graph: bo
                     leaf.grad = old + part
                 else:
                     old._rebind(old + part)
+    if AFTER_BACKWARD:
+        reached = [node.params["tensor"]() for node in leaves]
+        for action in due_after_backward():
+            action(reached, create_graph)

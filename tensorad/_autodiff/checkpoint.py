@@ -67,7 +67,7 @@ class _Writer(Reader):
     def read(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Tensor]
     ) -> None:
-        if op.closure is not None:  # the user's code may give something else later, so it is kept
+        if op.closure is not None or op.communicates:  # it may not give the same again: keep it
             return
         sources = tuple(map(self._operand, operands))
         slots = [self._mark(result, next(self._slots)) for result in results]

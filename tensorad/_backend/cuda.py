@@ -136,6 +136,9 @@ def _try_out(cupy: Any, index: int) -> Blas:
 
 _probe = Probe()
 
+own_index = 0
+"""Which device "cuda" is, counted round the visible ones. The ranks on a machine each have one."""
+
 
 def device_count() -> int:
     """Return the number of usable CUDA devices.
@@ -148,7 +151,7 @@ def device_count() -> int:
         return 0
     try:
         if not _probe.backends:
-            _probe.open(0)
+            own_backend()
     except DeviceError as error:
         warnings.warn(str(error), RuntimeWarning, stacklevel=1)
         return 0
@@ -158,6 +161,11 @@ def device_count() -> int:
 def backend(index: int) -> Backend:
     """Return the backend of one CUDA device, or raise DeviceError with the remedy."""
     return _probe.backends.get(index) or _probe.open(index)
+
+
+def own_backend() -> Backend:
+    """Return the backend that "cuda" stands for."""
+    return backend(own_index and own_index % _probe.driver()[1])
 
 
 def open_backends() -> list[CuPyBackend]:

@@ -75,9 +75,9 @@ def find_backend(name: DeviceLike | None) -> Backend:
     if name == "cpu":
         return CPU
     if name == "auto":
-        return cuda.backend(0) if cuda.device_count() else CPU
+        return cuda.own_backend() if cuda.device_count() else CPU
     if match := re.fullmatch("cuda(?::([0-9]+))?", name):
-        return cuda.backend(int(match[1] or 0))
+        return cuda.backend(int(match[1])) if match[1] else cuda.own_backend()
     raise UnknownDeviceError(f"device: there is no device called {name!r}. {expected}")
 
 
@@ -87,7 +87,8 @@ def device(name: DeviceLike) -> Device:
     Parameters
     ----------
     name : str or Device
-        "cpu", "cuda" (the same as "cuda:0"), "cuda:N", or "auto" for CUDA where it is usable.
+        "cpu", "cuda", "cuda:N", or "auto" for CUDA where it is usable. "cuda" is "cuda:0", or
+        after `ta.distributed.init()` the rank's own GPU.
 
     Raises
     ------

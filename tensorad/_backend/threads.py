@@ -16,10 +16,15 @@ _GROUPS = "/sys/fs/cgroup"
 _chosen: int | None = None
 
 
-def _usable_cores() -> int:
+def cores() -> set[int]:
+    """Return the cores on which this process may run."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _usable_cores() -> int:
+    return len(cores())
 
 
 def _quota() -> int:
@@ -77,3 +82,11 @@ def set_num_threads(n: int, /) -> None:
     threadpool_limits(min(n, _usable_cores()), user_api="blas")
     bound().value = min(n, _UNBOUNDED if hasattr(os, "sched_getaffinity") else _usable_cores())
     _chosen = n
+
+
+def share(neighbours: list[set[int]]) -> None:
+    """Take a share of the threads, given the cores of each process here, unless the user chose."""
+    if _chosen is None and not os.environ.get("OMP_NUM_THREADS"):
+        own = cores()
+        rivals = sum([not own.isdisjoint(theirs) for theirs in neighbours])
+        set_num_threads(max(1, min(len(own) // rivals, _quota() // len(neighbours))))

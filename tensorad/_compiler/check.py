@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorad._compiler import journal
 from tensorad._compiler.arguments import Arguments
 from tensorad._compiler.plan import MISS, Plan
 from tensorad._core.tensor import Tensor
@@ -111,6 +112,7 @@ def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any
         return MISS
     replayed = state.outcome(result)
     to_start()
+    journal.rewind()
     result = function(*arguments.args, **arguments.kwargs)
     eager = state.outcome(result)
     if (where := _disagreement(replayed, eager)) is None:
@@ -120,7 +122,10 @@ def checked_replay(plan: Plan, arguments: Arguments, function: Callable[..., Any
     literal.executor = plan.literal
     try:
         to_start()
-        with suppress(Exception):  # a guard or an op that fails is a difference too
+        with (
+            suppress(Exception),
+            journal.repeated(),
+        ):  # a guard or an op that fails is a difference too
             if (again := literal(arguments)) is not MISS:
                 where = _disagreement(state.outcome(again), eager)
     finally:

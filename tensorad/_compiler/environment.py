@@ -211,6 +211,10 @@ class Environment:
             self._entries.append((lambda key, default: cell == CellType(), None, True, label, None))
             return MISSING
 
+    def watch_fact(self, label: str, holds: Callable[[], bool]) -> None:
+        """Guard that something stays true."""
+        self._facts.append((holds, label))
+
     def watch_size(self, label: str, sized: Sized) -> None:
         """Guard the length of something."""
         self._sizes.append((sized, len(sized), label))
@@ -276,7 +280,7 @@ class Environment:
         self.memos.append(memo)
         self._entries += [(table.get, key, old, label, None) for key, old in list(table.items())]
         if (info := memo.cache_info()).maxsize is not None:  # it gives an old link a new result
-            self._facts.append((lambda: memo.cache_info().misses == info.misses, label))
+            self.watch_fact(label, lambda: memo.cache_info().misses == info.misses)
         return results
 
     def watch_generator(self, label: str, generator: Any) -> None:

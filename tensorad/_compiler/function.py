@@ -9,7 +9,7 @@ from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
 
-from tensorad._compiler import graph
+from tensorad._compiler import graph, journal
 from tensorad._compiler.arguments import Arguments, in_graph
 from tensorad._compiler.building import build, source_of
 from tensorad._compiler.check import checked_replay
@@ -110,6 +110,8 @@ class Compiled:
         if mode.readers or mode.in_transform:  # whatever encloses the call must see its ops
             return self._function(*args, **kwargs)
         recent = self._families.recent
+        if journal.is_needed:
+            return self._among_processes(args, kwargs, mode)
         for shortcut in recent:
             result = shortcut(mode, args, kwargs)
             if result is not MISS:
@@ -118,6 +120,14 @@ class Compiled:
                     self._families.prefer(shortcut)
                 return result
         return self._dispatch(args, kwargs, mode)
+
+    def _among_processes(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode) -> Any:
+        with journal.one_call():
+            for shortcut in self._families.recent[:1]:
+                if (result := shortcut(mode, args, kwargs)) is not MISS:
+                    self.stats.replays += 1
+                    return result
+            return self._dispatch(args, kwargs, mode)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode
@@ -145,7 +155,7 @@ class Compiled:
                 return self._eagerly(arguments)
             if family.attempts_left <= 0:
                 self._fall_back(self._exhausted(family.plans.get(arguments.key)))
-                return self._function(*args, **kwargs)
+                return self._plainly(arguments)
 
         lock = self._recording.current
         if get_ident() in self._repeating or not lock.acquire(timeout=_PATIENCE):
@@ -160,6 +170,7 @@ class Compiled:
         """Return the result of the first plan that applies, or MISS."""
         shortcuts = family.shortcuts
         for plan in family.plans.get(arguments.key, ()):
+            journal.rewind()
             result = (
                 checked_replay(plan, arguments, self._function) if self._check else plan(arguments)
             )
@@ -173,6 +184,10 @@ class Compiled:
 
     def _eagerly(self, arguments: Arguments) -> Any:
         self.stats.eager_calls += 1
+        return self._plainly(arguments)
+
+    def _plainly(self, arguments: Arguments) -> Any:
+        journal.conclude()
         return self._function(*arguments.args, **arguments.kwargs)
 
     def _exhausted(self, plans: list[Plan] | None) -> str:
@@ -191,7 +206,7 @@ class Compiled:
         family = self._families.admit(arguments.owners)
         if family is None:
             self._fall_back("it keeps being given new objects, and their recordings go unused")
-            return functools.partial(self._function, *arguments.args, **arguments.kwargs)
+            return functools.partial(self._plainly, arguments)
         if family.variables is not arguments.variables or family.attempts_left <= 0:
             return None
         plans = family.plans.get(arguments.key)
@@ -205,6 +220,7 @@ class Compiled:
         if self._follow(family, environment.holders_of(computed)):
             return None
         accept = functools.partial(self._file, family)
+        journal.rewind()
         if recording.attempt(accept):
             environment.settle()
             return lambda: recording.result
@@ -212,6 +228,7 @@ class Compiled:
         def repeat() -> Any:
             self._repeating.add(get_ident())  # or a function that calls itself would record anew
             try:
+                journal.conclude()
                 recording.repeat(accept)
             finally:
                 self._repeating.discard(get_ident())
@@ -236,7 +253,8 @@ class Compiled:
             for segment, _, _ in effects.graph.segments if effects.graph else ():
                 segment.build = functools.partial(build, self._backend)
             if recording.retake is not None and not self._check:  # which returns eager numbers
-                recording.retake.run(plan.executor)
+                with journal.repeated():
+                    recording.retake.run(plan.executor)
             family.plans[key] = [*family.plans.get(key, ()), plan]
             family.changed_state.discard(key)
             self.stats.recordings += 1

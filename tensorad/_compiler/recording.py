@@ -11,6 +11,7 @@ from tensorad._backend.cpu import CPU
 from tensorad._backend.device import current_backend
 from tensorad._backend.errors import DeviceError
 from tensorad._backend.protocol import Backend
+from tensorad._compiler import journal
 from tensorad._compiler.arguments import (
     Arguments,
     holds_only_data,
@@ -37,6 +38,7 @@ from tensorad._compiler.wary import DISTURBED, WaryRecorder
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import switch
 from tensorad._core.node import Node, ancestors, can_differentiate, next_serial
+from tensorad._core.registry import due_after_backward
 from tensorad._core.tensor import Tensor
 from tensorad._core.tree import flatten, unflatten
 from tensorad._ops.creation import identity
@@ -75,7 +77,7 @@ class Recording:
         if self.refusal is None and tests_types(arguments.inputs, self.environment):
             self.refusal = "it tests the type of what may be a float or array argument"
         self._start: int | None = None  # the first serial of the call, once it has begun
-        self._echo = Echo()
+        self._echo, self._due = Echo(), due_after_backward()
         self._originals = [variable.get() for variable in arguments.variables]
         self._entries: set[Node] = set()
         self._assigned: list[tuple[Variable, Any]] = []
@@ -293,6 +295,11 @@ class Recording:
         """Set `effects`, or else `refusal`."""
         environment = self.environment
         self.recorder.check_closures()
+        if any(found.grad_set or found.grad_read for found in self.recorder.found.values()):
+            due, label = self._due, "which models average their gradients"
+            environment.watch_fact(
+                label, lambda: not journal.is_needed or due_after_backward() == due
+            )
         if generator := environment.generator_used():
             where = environment.located(generator)
             self.refusal = f"it draws from the random generator {where}; use ta.random"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorad._backend.device import current_backend
+from tensorad._compiler import journal
 from tensorad._compiler.arguments import Arguments, holds_only_data
 from tensorad._compiler.notation import argument_text
 from tensorad._compiler.recording import Effects, Handle, Recording
@@ -114,7 +115,8 @@ class Rehearsal:
 
         vars(recorder)["branched"] = noting_the_line
         try:
-            return self.recording.rehearse()
+            with journal.rehearsing():
+                return self.recording.rehearse()
         except _Raised as raised:
             (error,) = raised.args
         finally:

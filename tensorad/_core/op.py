@@ -57,6 +57,9 @@ class Op:
     is_guard = False
     """Whether the op can raise because of its operands' values. A plan never drops it."""
 
+    communicates = False
+    """Whether the op exchanges values with other processes, so that it must not be run again."""
+
     closure: Any = None
     """The user's function and objects, for an op whose evaluation calls them."""
 

@@ -6,6 +6,7 @@ their functions here under NumPy's names, and `Tensor` looks them up when called
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,6 +18,14 @@ HOOKS: dict[str, Callable[..., Any]] = {}
 
 LIBRARY_STATE: list[Any] = []
 """Tensors that the library owns for good, which any function may read without naming them."""
+
+AFTER_BACKWARD: WeakKeyDictionary[Callable[[list[Any], bool], None], int] = WeakKeyDictionary()
+"""What `backward` ends by calling, with its leaves and `create_graph`. A count suspends one."""
+
+
+def due_after_backward() -> list[Callable[[list[Any], bool], None]]:
+    """Return those that are not suspended."""
+    return [action for action, pauses in AFTER_BACKWARD.items() if not pauses]
 
 
 class Bookkeeping:

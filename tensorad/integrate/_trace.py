@@ -145,8 +145,8 @@ class _Tracer(Reader):
     ) -> None:
         if op.closure is not None:
             self.refuse(f"it calls the primitive {op.name}")
-        elif "target" in params:
-            self.refuse("it moves a tensor to another device")
+        elif "target" in params or op.communicates:
+            self.refuse("it moves a tensor to another device or process")
         elif is_strict():
             self.refuse("np.errstate makes floating-point errors raise")
         sources = [self._operand(op, operands, at) for at in range(len(operands))]

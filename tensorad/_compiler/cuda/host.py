@@ -25,10 +25,14 @@ _ALIGNMENT = 16
 
 
 def runs_ahead(tape: Tape, backend: Backend) -> bool:
-    """Whether the CPU has work, and all that crosses between devices goes from it to `backend`."""
+    """Whether the CPU has work, and all that crosses between devices goes from it to `backend`.
+
+    An exchange with other processes must keep its place among the device's guards and exchanges.
+    """
     crossing = [n for n in tape.nodes if any(s.backend is not n.backend for s in n.inputs)]
     return (
         all(node.backend in (CPU, backend) for node in tape.nodes)
+        and not any(node.op.communicates and node.backend is CPU for node in tape.nodes)
         and all(node.op is transfer and node.backend is backend for node in crossing)
         and bool(crossing or any(node.backend is CPU and node.inputs for node in tape.nodes))
     )
