@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -36,12 +37,30 @@ def _mpi() -> Any:
     return MPI
 
 
-def init() -> None:
+def _wait_for_every_rank_to_call_init(timeout: float) -> World:
+    """A rank that has died by now tells nobody. MPI waits with the interpreter's lock held."""
+    from tensorad.distributed._world import World
+
+    if is_launched():  # its traceback shows the name of this function
+        faulthandler.dump_traceback_later(timeout, file=2, exit=True)
+    try:
+        return World(_mpi())
+    finally:
+        if is_launched():
+            faulthandler.cancel_dump_traceback_later()
+
+
+def init(*, timeout: float = 60.0) -> None:
     """Join the other processes that `mpiexec` has started. Every one must call this, and first.
 
     From then on this process has its own random stream and its share of the threads, `"cuda"` is
     its own GPU, and an exception that it does not catch ends them all. Without `mpiexec` it is a
     job of one. A second call does nothing.
+
+    Parameters
+    ----------
+    timeout : float
+        The job ends if the others have not all called `init` within this many seconds.
 
     Raises
     ------
@@ -51,15 +70,14 @@ def init() -> None:
     global _world
     if _world is not None:
         return
-    from tensorad.distributed._world import World
-
-    mpi = _mpi()
-    if mpi.COMM_WORLD.size == 1 < _launched():
+    if not 0 < timeout < 1e9:
+        raise ValueError(f"init: timeout is {timeout}, expected a positive number of seconds.")
+    world = _wait_for_every_rank_to_call_init(timeout)
+    if world.size == 1 < _launched():
         raise RuntimeError(
             f"init: {_launched()} processes were started, but each finds itself alone. Use the "
-            f"mpiexec of the library that mpi4py has loaded, which is {mpi.get_vendor()[0]}."
+            f"mpiexec of the library that mpi4py has loaded, which is {_mpi().get_vendor()[0]}."
         )
-    world = World(mpi)
     if world.size > 1:
         threads.share(world.neighbours.allgather(threads.cores()))
         cuda.own_index = world.neighbours.rank

@@ -15,6 +15,7 @@ from tensorad._core.mode import no_grad
 from tensorad._core.registry import AFTER_BACKWARD
 from tensorad._core.tensor import Tensor, snapshot
 from tensorad._ops.creation import constant, zeros_like
+from tensorad._ops.pointwise import cast
 from tensorad._ops.shape import concatenate
 from tensorad.distributed._collectives import exchanged
 from tensorad.distributed._job import shared_world, world_size
@@ -87,8 +88,10 @@ class _Replica:
         parts = [zeros_like(p) if grad is None else grad for p, grad in zip(parameters, grads)]
         votes = np.array([grad is not None for grad in grads], parameters[0].dtype)
         flat = concatenate([*parts, constant(votes, parameters[0]._backend)], axis=None)
-        means, tally = _travel("gradients", bucket, flat / world_size(), "sum")
-        for at, (parameter, grad, mean) in enumerate(zip(parameters, grads, means)):
+        flat = cast(flat, np.result_type(flat.dtype, np.float32))  # float16's sum may overflow
+        sums, tally = _travel("gradients", bucket, flat, "sum")
+        for at, (parameter, grad, total) in enumerate(zip(parameters, grads, sums)):
+            mean = cast(total / world_size(), parameter.dtype)  # which fuses with the optimizer
             if grad is not None:
                 grad.data = mean
             elif tally[at] > 0:

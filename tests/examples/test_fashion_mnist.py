@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorad as ta
+from tests.distributed.launch import ROOT, finished
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
@@ -77,6 +78,16 @@ def test_it_learns_and_resumes_bit_for_bit_after_ctrl_c(model, fashion, example,
     fashion("--checkpoint=halves", status="stopped after step 7; add --resume to go on")
     fashion("--checkpoint=halves", "--resume", "--seed=5")
     assert Path("halves").read_bytes() == Path("whole").read_bytes()
+
+
+def test_two_ranks_train_as_one_process_does(fashion, data, tmp_path):
+    fashion("--checkpoint=alone")
+    options = ["--quick", "--device=cpu", "--data", data, "--checkpoint=together"]
+    status, printed = finished(ROOT / "examples/fashion_mnist.py", *options, cwd=tmp_path)
+    assert status == 0 and "in 2 processes" in printed, printed
+    assert printed.count("test accuracy") == 1
+    for found, expected in zip(*[ta.load(name)["history"] for name in ("together", "alone")]):
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
 def test_a_finished_run_can_be_resumed_for_more_epochs_but_not_as_another_model(fashion):
