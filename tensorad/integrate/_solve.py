@@ -172,6 +172,10 @@ class Adjoint(_Loop):
     def fill(self, backend: Backend, results: Sequence[Array], operands: list[Array]) -> None:
         count = self._solve.outputs
         operands, seeds = operands[:-count], operands[-count:]
+        if not all(backend.xp.isfinite(seed).all() for seed in seeds):  # the loss's fault, not ours
+            for result in results:
+                result.fill(np.nan)
+            return
         times, last = backend.to_host(operands[-1]), len(operands) - 1
         steps = self._solve.steps_for(operands, times)
         places = [*range(count), *[at for at in self._wanted if count <= at < last]]

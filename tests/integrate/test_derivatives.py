@@ -212,6 +212,10 @@ def test_a_gradient_that_is_not_finite_raises_with_the_time():
         ta.grad(lambda y0: odeint(lambda y, t: ta.sqrt(y), y0, [0, 1])[1])(0.0)
 
 
+def test_a_loss_that_is_not_finite_has_a_nan_gradient(solve):
+    assert np.isnan(ta.grad(lambda x: np.nan * decayed(solve)(x))(X).numpy()).all()
+
+
 def test_under_a_checkpoint(solve):
     found = ta.grad(lambda x: ta.checkpoint(decayed(solve))(x) ** 2)(X)
     assert_allclose(found.numpy(), ta.grad(lambda x: exact(x) ** 2)(X).numpy(), rtol=1e-5)
