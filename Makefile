@@ -20,7 +20,7 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/train_step.py $(ARGS)
 
 docs: $(VENV)/test.installed
-	PYTHONUTF8=1 $(BIN)/python docs/list_functions.py > docs/functions.md
+	$(BIN)/python -m docs.write_reference
 	PYTHONUTF8=1 $(BIN)/python docs/refresh_outputs.py
 
 $(BIN)/pip:

@@ -6,7 +6,7 @@ from pathlib import Path
 import tensorad as ta
 
 
-def parser(description, plot, quick):
+def parser(description, plot, quick, seeded=True):
     """Return a parser of --device, --quick, --seed and --plot. `quick` says what that changes."""
 
     def device(name):
@@ -31,6 +31,7 @@ def parser(description, plot, quick):
     add = options.add_argument
     add("--device", type=device, default="auto", help="cpu, cuda, cuda:N or auto (the default)")
     add("--quick", action="store_true", help=quick)
-    add("--seed", type=seed, default=0, help="for all that is random; default: %(default)s")
+    if seeded:
+        add("--seed", type=seed, default=0, help="for all that is random; default: %(default)s")
     add("--plot", type=picture, default=plot, help="default: %(default)s")
     return options

@@ -83,7 +83,8 @@ def plot(u, lam, lam_at, path):
 
 
 def main():
-    parser = command_line.parser(__doc__, "newton_sparse.png", "up to 32 cells a side, not 128")
+    quick = "up to 32 cells a side, not 128"
+    parser = command_line.parser(__doc__, "newton_sparse.png", quick, seeded=False)
     parser.add_argument("--lam", type=float, default=6.0, help="lambda; default: %(default)s")
     args = parser.parse_args()
     if not 0 < args.lam < np.inf:

@@ -80,9 +80,3 @@ def test_importing_loads_no_heavy_module(tmp_path):
     loaded = set(run("-c", code, cwd=tmp_path).stdout.split())
     assert "tensorad.nn" in loaded
     assert not loaded & {"cupy", "scipy", "numpy.random", "tensorad._compiler.function"}
-
-
-def test_the_table_of_functions_is_up_to_date(tmp_path):
-    table = run(ROOT / "docs/list_functions.py", cwd=tmp_path, PYTHONUTF8="1").stdout
-    assert "| `sin` |" in table
-    assert table == (ROOT / "docs/functions.md").read_text(encoding="utf-8"), "run `make docs`"

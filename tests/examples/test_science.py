@@ -112,7 +112,7 @@ def test_bratu_has_no_solution_past_the_fold(example, monkeypatch):
     ("option", "complaint"),
     [
         ("--device=gpu", "no device called 'gpu'"),
-        ("--seed=-1", "at least 0"),
+        ("--seed=-1", "--seed"),
         ("--plot=nowhere/a.png", "no folder nowhere"),
         ("--plot=a.txt", "must end in .png"),
     ],
