@@ -2,7 +2,8 @@
 
     python benchmarks/science.py
 
-The engines take short turns in one process, and the figures are medians.
+The engines take short turns in one process, and the figures are medians. An error is measured from
+the peer's result at tight tolerances, as a share of its largest value.
 """
 
 import statistics
@@ -17,7 +18,7 @@ from scipy.integrate import solve_ivp
 import tensorad as ta
 
 TURNS = 15
-TOLERANCES = {"rtol": 1e-6, "atol": 1e-9}
+USUAL, TIGHT = {"rtol": 1e-6, "atol": 1e-9}, {"rtol": 1e-11, "atol": 1e-13}
 rng = np.random.default_rng(0)
 
 
@@ -51,12 +52,12 @@ EQUATIONS = {
 }  # fmt: skip
 
 
-def gradient_engines(f, y0, t, p):
+def gradient_engines(f, y0, t, p, tolerances):
     def ours(p):
-        return (ta.integrate.odeint(lambda *a: f(ta, *a), y0, t, (p,), **TOLERANCES) ** 2).sum()
+        return (ta.integrate.odeint(lambda *a: f(ta, *a), y0, t, (p,), **tolerances) ** 2).sum()
 
     def theirs(p):
-        return (jax_odeint(lambda *a: f(jnp, *a), y0, t, p, **TOLERANCES) ** 2).sum()
+        return (jax_odeint(lambda *a: f(jnp, *a), y0, t, p, **tolerances) ** 2).sum()
 
     eager, jitted = ta.grad(ours), jax.jit(jax.grad(theirs))
     compiled, own = ta.compile(eager), jax.tree.map(ta.tensor, p)
@@ -68,19 +69,18 @@ def gradient_engines(f, y0, t, p):
     }
 
 
-def solution_engines(f, y0, t, p):
+def solution_engines(f, y0, t, p, tolerances):
     def theirs():
-        return solve_ivp(lambda t, y: f(np, y, t, p), t[[0, -1]], y0, t_eval=t, **TOLERANCES).y.T
+        return solve_ivp(lambda t, y: f(np, y, t, p), t[[0, -1]], y0, t_eval=t, **tolerances).y.T
 
     def ours():
-        return ta.integrate.odeint(lambda *a: f(ta, *a), y0, t, (p,), **TOLERANCES)
+        return ta.integrate.odeint(lambda *a: f(ta, *a), y0, t, (p,), **tolerances)
 
     return {"SciPy": theirs, "compiled": ta.compile(ours), "eager": ours}
 
 
-def leapfrog_engines(leaps=25):
-    """The size of the logistic regression in `examples/hmc.py`."""
-    x, y, start = rng.normal(size=(569, 31)), rng.integers(2, size=569) * 1.0, np.zeros(31)
+def leapfrog_engines(x, y, tolerances, leaps=25):
+    start = np.zeros(x.shape[1])
 
     def trajectory(xp, grad, repeat, w, p):
         slope = grad(lambda w: (xp.logaddexp(0, x @ w) - y * (x @ w)).sum() + w @ w / 2)
@@ -105,23 +105,29 @@ def leapfrog_engines(leaps=25):
 
 
 def flat(tree):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
 
-def report(name, engines):
-    (peer, expected), *ours = [(engine, flat(call())) for engine, call in engines.items()]
-    for engine, found in ours:
-        if not (error := abs(found - expected).max() / abs(expected).max()) < 1e-4:
-            raise SystemExit(f"{name}: {engine} is off by {error:.1e} of the largest value")
+def report(name, build, *problem):
+    engines, (peer, exact) = build(*problem, USUAL), next(iter(build(*problem, TIGHT).items()))
+    expected = flat(exact())
+    errors = {
+        e: abs(flat(call()) - expected).max() / abs(expected).max() for e, call in engines.items()
+    }
+    if not all(error < 1e-4 for engine, error in errors.items() if engine != peer):
+        raise SystemExit(f"{name}: the errors are {errors}")
     turns = [[per_call(call) for call in engines.values()] for _ in range(TURNS)]
     times = dict(zip(engines, map(statistics.median, zip(*turns))))
-    figures = [f"{e} {1e3 * s:.3g} ms ({times[peer] / s:.2f}x)" for e, s in times.items()]
-    print(f"{name}: {', '.join(figures)}", flush=True)
+    print(name)
+    for engine, seconds in times.items():
+        speed = times[peer] / seconds
+        print(f"  {engine:9}{1e3 * seconds:8.3g} ms {speed:6.2f}x  error {errors[engine]:.0e}")
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    report("Lotka-Volterra, solution", solution_engines(*EQUATIONS["Lotka-Volterra"]))
+    report("Lotka-Volterra, solution", solution_engines, *EQUATIONS["Lotka-Volterra"])
     for name, equation in EQUATIONS.items():
-        report(f"{name}, gradient", gradient_engines(*equation))
-    report("25 leapfrog steps", leapfrog_engines())
+        report(f"{name}, gradient", gradient_engines, *equation)
+    tumours = rng.normal(size=(569, 31)), rng.integers(2, size=569) * 1.0  # as in examples/hmc.py
+    report("25 leapfrog steps", leapfrog_engines, *tumours)

@@ -45,6 +45,7 @@ def train(points, adam_steps, lbfgs_rounds, seed):
     model = Solution()
     x, t = ta.tensor(qmc.LatinHypercube(2, seed=seed).random(points).T, dtype=ta.float32)
     x = 2 * x - 1
+    x = x * (1 + 2 * x**2) / 3  # more of them in the middle, where the wave steepens
 
     @ta.compile
     def closure():

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tensorad import distributed
+from tests.distributed.launch import finished
+
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md"]
@@ -57,9 +60,11 @@ def test_every_page_can_be_reached_from_the_readme():
 
 
 @each(MANUAL)
-def test_python_runs_and_prints_what_it_says(page, capsys):
+def test_python_runs_and_prints_what_it_says(page, capsys, monkeypatch):
     text = page.read_text(encoding="utf-8")
     assert set(re.findall(r"(?m)^```(\w+)", text)) <= {"python", "text", "c"}  # the two are output
+    if "distributed.init(" in "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
+        monkeypatch.setattr(distributed, "init", lambda: None)  # the next test has real ranks
     names = {}
     if page.name not in SELF_CONTAINED:
         exec("import numpy as np, tensorad as ta", names)
@@ -68,6 +73,12 @@ def test_python_runs_and_prints_what_it_says(page, capsys):
         printed = capsys.readouterr().out
         for promised in re.findall(r"# prints (.*)", code):
             assert promised in printed
+
+
+def test_the_parallel_program_runs_on_two_ranks():
+    text = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert finished("-c", f"import numpy as np, tensorad as ta\n{code}") == (0, "True\n")
 
 
 @each(PAGES)

@@ -28,7 +28,9 @@ def lines():
         if '"__main__"' in source:
             source += sources["command_line.py"] * ("import command_line" in source)
             source = source.replace('"--seed"', "") if "seeded=False" in source else source
-            yield from (f"{name} {flag}" for flag in sorted(re.findall(r'\(\s*"(--[\w-]+)"', source)))
+            yield from (
+                f"{name} {flag}" for flag in sorted(re.findall(r'\(\s*"(--[\w-]+)"', source))
+            )
 
 
 def test_nothing_public_has_changed():
