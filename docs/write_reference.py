@@ -28,25 +28,26 @@ PAGES = {
 INDEX = """\
 # Reference
 
-Every public name, with `ta` for `tensorad`. Anything that is not here is private. `make docs` writes these
-pages from the docstrings, whose examples `help` shows.
+Every public name, with `ta` for `tensorad`. Anything that is not here is private. `make docs`
+writes these pages from the docstrings, whose examples `help` shows.
 
 | Page | Holds |
 |---|---|
 {rows}
 
-- Array functions follow NumPy and the array API standard (2024.12), and `ta.special` follows SciPy. Each
-  differentiates wherever its result is floating, runs on both devices and compiles. A † means that NumPy's
-  or SciPy's own function of that name takes tensors too. Those for which NumPy has `out=` take it as well.
-  [limits.md](../limits.md) says where they differ.
+- Array functions follow NumPy and the array API standard (2024.12), and `ta.special` follows SciPy.
+  Each differentiates wherever its result is floating, runs on both devices and compiles. A † means
+  that NumPy's or SciPy's own function of that name takes tensors too. Those for which NumPy has
+  `out=` take it as well. [limits.md](../limits.md) says where they differ.
 - `tensorad.numpy` has NumPy's own names, with [tensors for arrays](../tensors.md).
-- `ta.nn` and `ta.optim` have PyTorch's arguments. One that is not supported raises `NotImplementedError`.
+- `ta.nn` and `ta.optim` have PyTorch's arguments. One that is not supported raises
+  `NotImplementedError`.
 """
 UFUNCS = """\
 ## Elementwise
 
-Each is like the NumPy ufunc of its name, with its broadcasting and dtypes, the keywords `out`, `where`, `dtype` and
-`casting`, and [its methods](results.md#ufunc). NumPy's own take tensors too.
+Each is like the NumPy ufunc of its name, with its broadcasting and dtypes, the keywords `out`,
+`where`, `dtype` and `casting`, and [its methods](results.md#ufunc). NumPy's own take tensors too.
 """
 
 
