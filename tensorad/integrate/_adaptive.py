@@ -8,7 +8,7 @@ from tensorad._compiler.stats import CompileStats
 from tensorad._core.handle import WEAK
 from tensorad._core.mode import current_mode
 from tensorad._core.tensor import snapshot
-from tensorad.integrate._dopri import Settings
+from tensorad.integrate._control import Settings
 from tensorad.integrate._equation import Equation, Parts
 from tensorad.integrate._rules import solved
 from tensorad.integrate._stepwise import refuse_batches, solve_stepwise
@@ -21,7 +21,8 @@ _MOST_REASONS = 32
 
 @lru_cache(_MOST_SYSTEMS)
 def _system_of(program: Program) -> System:
-    return System(program.rates, len(program.results), program.backend)
+    count = len(program.results)
+    return System(program.rates, count, count, program.backend)
 
 
 def solve_adaptive(equation: Equation, settings: Settings, stats: CompileStats) -> Parts:

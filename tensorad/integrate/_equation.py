@@ -61,7 +61,6 @@ class Equation:
         self.start = [self._floating(leaf) for leaf in leaves]
         if not sum(part.size for part in self.start):
             raise ValueError("odeint: y0 holds no number.")
-        self.time_dtype = np.result_type(*[np.finfo(part.dtype).dtype for part in self.start])
 
         times = convert("odeint", t, None, self.backend)
         if times.ndim != 1 or not times.size or times.dtype.kind not in "fiu":
@@ -69,6 +68,7 @@ class Equation:
                 f"odeint: t has shape {times.shape} and dtype {times.dtype}, expected a vector of "
                 "real times that begins with the time of y0."
             )
+        self.time_dtype = times.dtype if times.dtype == np.float32 else FLOAT64
         self.times: Tensor = cast(times, FLOAT64).to(self.backend.name)
         is_host = not any(isinstance(leaf, Tensor) for leaf in flatten(t)[0])
         self.host_times = np.asarray(t, FLOAT64) if is_host else None

@@ -105,7 +105,7 @@ def odeint(
         return equation.tree(solve_fixed(equation, step_size, max_steps))
 
     from tensorad.integrate._adaptive import solve_adaptive
-    from tensorad.integrate._dopri import Settings
+    from tensorad.integrate._control import Settings
 
     return equation.tree(solve_adaptive(equation, Settings(rtol, atol, max_steps), _stats))
 

@@ -11,7 +11,7 @@ from tensorad._ops.families import stacked
 from tensorad.integrate._dopri import in_dtype
 from tensorad.integrate._equation import BAD_TIMES, Equation, Parts, direction_of
 
-_SLACK = 1e-5  # of a step, so that rounding in the times adds none
+_SLACK = 1e-3  # of a step, so that rounding in the times adds none, even in float32
 
 
 def _times(equation: Equation) -> list[Any]:
@@ -41,11 +41,12 @@ def _step(equation: Equation, y: Parts, t: Any, h: Any) -> Parts:
 def solve_fixed(equation: Equation, step_size: float, max_steps: int) -> Parts:
     """Return each part at all the times."""
     intervals = list(pairwise(_times(equation)))
-    counts = [max(1, -int((_SLACK - abs(b - a) / step_size) // 1)) for a, b in intervals]
+    lengths = [min(abs(b - a) / step_size, max_steps + 1) for a, b in intervals]
+    counts = [max(1, -int((_SLACK - length) // 1)) for length in lengths]
     if sum(counts) > max_steps:
         raise RuntimeError(
-            f"odeint: step_size={step_size:g} takes {sum(counts):,} steps, but max_steps is "
-            f"{max_steps:,}. Raise one of them."
+            f"odeint: step_size={step_size:g} takes more than max_steps={max_steps:,} steps. Raise "
+            "one of them."
         )
     states = [y := equation.start]
     for (start, stop), count in zip(intervals, counts):

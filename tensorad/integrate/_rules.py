@@ -15,8 +15,9 @@ from tensorad._autodiff.batching import together
 from tensorad._autodiff.graph import Graph
 from tensorad._autodiff.holder import has_derivative
 from tensorad._core.tensor import Tensor
-from tensorad._ops.families import padded, total
-from tensorad.integrate._dopri import Settings, in_dtype
+from tensorad._ops.families import filled, padded, total
+from tensorad.integrate._control import Settings
+from tensorad.integrate._dopri import in_dtype
 from tensorad.integrate._equation import Parts
 from tensorad.integrate._solve import Adjoint, Solve
 from tensorad.integrate._system import System, or_zeros, replaced
@@ -63,8 +64,9 @@ def _pushed(solve: Solve, operands: Parts, tangents: dict[int, Tensor]) -> Parts
         rates = system.rates(y0, times[0], inputs)
         first = [part - in_dtype(shifts[0], rate) * rate for part, rate in zip(first, rates)]
     moving = tuple([at for at in range(len(inputs)) if count + at in tangents])
-    extended = [*y0, *first, *inputs, *[tangents[count + at] for at in moving], times]
-    both = solved(system.with_tangents(moving), solve.settings, extended)
+    sensor = filled(0, (), times)
+    extended = [*y0, *first, sensor, *inputs, *[tangents[count + at] for at in moving], times]
+    both = solved(system.with_tangents(moving), solve.settings, extended)[:-1]
     if shifts is None:
         return both[count:]
     rates = together(

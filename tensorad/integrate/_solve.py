@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._backend.protocol import Array, Backend
 from tensorad._core.dispatch import apply
 from tensorad._core.op import Op, Spec
 from tensorad._core.tensor import Tensor
 from tensorad._ops.families import examples, stacked
-from tensorad.integrate._dopri import Pace, Settings, first_size, interpolate
+from tensorad.integrate._control import Pace, Settings, first_size
+from tensorad.integrate._dopri import interpolate
 from tensorad.integrate._equation import Parts, direction_of
 from tensorad.integrate._system import System
 
@@ -100,36 +102,38 @@ class Solve(_Loop):
         for block, part in zip(blocks, y):
             block.fill(0)
             block[0] = part
-        clock = backend.from_host(np.array([t, 0.0, 1.0, 1.0]))
+        clock = backend.from_host(np.array([t, 0.0, 1.0, 1.0, 1.0]))
         return self.system.step([clock, *blocks, *inputs])[1:]
 
     def _walk(self, operands: list[Array], times: np.ndarray) -> list[_Taken]:
         """Return the accepted steps: all if they are kept, or else those that hold a time."""
         sign, due = direction_of(times), times.tolist()
-        backend, step, (rtol, atol, max_steps) = (
-            self.system.backend,
-            self.system.step,
-            self.settings,
-        )
+        backend, step = self.system.backend, self.system.step
+        tolerances = *self.settings[:2], self.settings.derivative_tolerance
         if (end := due[-1]) == due[0]:
             return []
         inputs = operands[self.outputs : -1]
         blocks = self.blocks_at(operands[: self.outputs], due[0], inputs)
         largest, fastest = (
-            max([float(abs(block[row]).max()) for block in blocks if block.size]) for row in (0, 1)
+            max([float(abs(b[row]).max()) for b in blocks[: self.system.primals] if b.size])
+            for row in (0, 1)
         )
         size = first_size(abs(end - due[0]), largest, fastest)
-        pace, steps, served = Pace("the solution", due[0], size, max_steps), [], 0
+        pace, steps, served = Pace("the solution", due[0], end, size, self.settings), [], 0
         while (t := pace.t) != end:
-            clock = backend.from_host(np.array([t, pace.propose(end), rtol, atol]))
-            ratio, *after = step([clock, *blocks, *inputs])
-            if pace.accepts(float(ratio)):
+            clock = backend.from_host(np.array([t, pace.propose(end), *tolerances]))
+            ratios, *after = step([clock, *blocks, *inputs])
+            if pace.accepts(*_numbers(backend, ratios)):
                 if self._keeps or sign * due[served] <= sign * pace.t:
                     steps.append(_Taken(t, pace.t, blocks, after))
                     while served < len(due) - 1 and sign * due[served] <= sign * pace.t:
                         served += 1
                 blocks = after
         return steps
+
+
+def _numbers(backend: Backend, vector: Array) -> list[float]:
+    return (vector if backend is CPU else backend.to_host(vector)).tolist()
 
 
 def _read_off(
@@ -203,15 +207,15 @@ class Adjoint(_Loop):
         system, settings = self._solve.system, self._solve.settings
         step, tolerance = system.adjoint_step(wanted), settings.derivative_tolerance
         span, forced = abs(times[-1] - times[0]), len(steps) + len(times)
-        pace = Pace("the gradient, going back,", times[-1], span, settings.max_steps, forced)
+        pace = Pace("the gradient, going back,", times[-1], times[0], span, settings, forced)
         steps = list(steps)
         for at in reversed(range(len(times))):
             while (t := pace.t) != (due := times[at]):
                 start, stop, before, after = steps[-1]
                 h = pace.propose(max(due, start) if start < stop else min(due, start))
                 clock = system.backend.from_host(np.array([t, h, tolerance, start, stop - start]))
-                ratio, *moved = step([clock, *state, *before, *after, *inputs])
-                if pace.accepts(float(ratio)):
+                ratios, *moved = step([clock, *state, *before, *after, *inputs])
+                if pace.accepts(0.0, *_numbers(system.backend, ratios)):
                     state = moved
                     if pace.t == start:
                         steps.pop()

@@ -14,17 +14,26 @@ import numpy as np
 
 from tensorad._autodiff.holder import has_derivative
 from tensorad._autodiff.reverse import by_serial, sweep
+from tensorad._backend.cpu import CPU
 from tensorad._core.mode import no_grad
 from tensorad._core.node import Node, ancestors, next_serial
 from tensorad._core.protocols import whole_batch
 from tensorad._core.tensor import Tensor
-from tensorad._ops.creation import convert
+from tensorad._ops.creation import constant
 from tensorad._ops.families import padded
 from tensorad._ops.shape import concatenate
-from tensorad.integrate._dopri import Pace, Settings, Step, first_size, in_dtype, interpolate
+from tensorad.integrate._control import (
+    Pace,
+    Settings,
+    derivative_ratios,
+    first_size,
+    rounding_of,
+    sizes_of,
+    state_ratio,
+)
+from tensorad.integrate._dopri import Step, in_dtype, interpolate
 from tensorad.integrate._equation import Equation, Parts, direction_of, handles
-
-_FLOOR = 1e-3  # the size under which a derivative's error is judged absolutely
+from tensorad.integrate._system import probe_like
 
 
 def refuse_batches(tensors: Parts) -> None:
@@ -36,9 +45,9 @@ def refuse_batches(tensors: Parts) -> None:
         )
 
 
-def _largest(tensor: Tensor) -> float:
+def _magnitudes(tensor: Tensor) -> np.ndarray:
     whole = whole_batch(tensor)
-    return float(np.abs(whole._backend.to_host(whole._value())).max(initial=0))
+    return np.abs(whole._backend.to_host(whole._value()).reshape(-1))
 
 
 def _tangents(mark: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Tensor]]:
@@ -57,39 +66,39 @@ class _Sensitivity:
     """Follows how large the solution's derivatives are, and how wrong a step would make them."""
 
     def __init__(self, tolerance: float, parts: Parts) -> None:
-        self._tolerance = tolerance
-        self._slopes: dict[Node, float] = {}  # the largest that any step has had
-        weights = np.random.default_rng(0).uniform  # unequal, so that no errors cancel
-        self._probes = [
-            convert("odeint", weights(0.5, 1.5, part.shape), part.dtype, part._backend)
-            for part in parts
-        ]
+        self._tolerance = max(tolerance, rounding_of(parts))
+        self._probes = list(map(probe_like, parts))
+        self._slopes: dict[Node, np.ndarray] = {}  # the largest that an accepted step has had
+        self._tried = self._slopes
 
-    def _of(self, parts: Parts, since: int) -> dict[Any, float]:
-        """Return the size of the parts' tangents, and of their slope in each earlier node."""
-        found = {path: _largest(x) for path, x in _tangents(parts, ()) if len(path) > 1}
+    def _of(self, parts: Parts, since: int) -> dict[Any, np.ndarray]:
+        """Return the magnitudes of the parts' tangents, and of their slope in each earlier node."""
+        found = {path: x for path, x in _tangents(parts, ()) if len(path) > 1}
         seeds = {x._node: probe for x, probe in zip(parts, self._probes) if x._node is not None}
         inner: list[Node] = [node for node in ancestors(seeds, since) if node.serial > since]
         inner.sort(key=by_serial, reverse=True)
         with suppress(TypeError):  # a primitive needs no rule, if no gradient is ever asked for
             slopes = sweep(seeds, inner, create_graph=False, retire=None, frozen=True)
-            found |= {n: _largest(g) for n, g in slopes.items() if n.serial < since}
-        return found
+            found |= {node: slope for node, slope in slopes.items() if node.serial < since}
+        return {key: _magnitudes(x) for key, x in found.items()}
 
-    def ratio(self, ends: Parts, errors: Parts, since: int) -> float:
-        """Return how many times too large the error is, for a step with nodes after `since`."""
-        sizes = self._of(ends, since)
+    def ratios(self, ends: Parts, errors: Parts, since: int) -> list[float]:
+        """Return the strict and the lenient ratio of a step whose nodes come after `since`."""
+        sizes, wrong = self._of(ends, since), self._of(errors, since)
         for node in sizes.keys() & self._slopes.keys():  # a tangent has all the steps in it already
-            sizes[node] = max(sizes[node], self._slopes[node])
-        ratios = [
-            error / (self._tolerance * (sizes.get(key, 0) + _FLOOR))
-            for key, error in self._of(errors, since).items()
-        ]
+            sizes[node] = np.maximum(sizes[node], self._slopes[node])
+        self._tried = {key: size for key, size in sizes.items() if isinstance(key, Node)}
         # A derivative that is not finite stays so, and is for its user to see.
-        ratio = max([ratio for ratio in ratios if np.isfinite(ratio)], default=0.0)
-        if ratio <= 1:
-            self._slopes = {key: size for key, size in sizes.items() if isinstance(key, Node)}
-        return ratio
+        pairs = [(wrong[key], sizes[key]) for key in wrong if key in sizes]
+        pairs = [pair for pair in pairs if pair[0].size and np.isfinite(sum(pair)).all()]
+        if not pairs:
+            return []
+        of_errors, of_sizes = ([constant(x, CPU) for x in arrays] for arrays in zip(*pairs))
+        return [ratio.item() for ratio in derivative_ratios(of_errors, of_sizes, self._tolerance)]
+
+    def accept(self) -> None:
+        """Note that the step last judged has been taken."""
+        self._slopes = self._tried
 
 
 def solve_stepwise(equation: Equation, settings: Settings) -> Parts:
@@ -107,9 +116,9 @@ def solve_stepwise(equation: Equation, settings: Settings) -> Parts:
             for part, rate in zip(y, rates)
         ]
 
-    largest, fastest = (max(map(_largest, parts)) for parts in (y, rates))
+    largest, fastest = (max(_magnitudes(x).max(initial=0).item() for x in xs) for xs in (y, rates))
     size = first_size(abs(end - origin), largest, fastest)
-    pace = Pace("the solution", origin, size, settings.max_steps)
+    pace = Pace("the solution", origin, end, size, settings)
     sensitivity = _Sensitivity(settings.derivative_tolerance, y)
     rows, served = [], 0
     while (t := pace.t) != end:
@@ -120,11 +129,12 @@ def solve_stepwise(equation: Equation, settings: Settings) -> Parts:
             step = Step(equation.rates, y, rates, t + shift, h)
             refuse_batches(errors := step.errors())
             with no_grad():
-                ratio = step.ratio(errors, settings.rtol, settings.atol).item()
-            if ratio <= 1 and has_derivative(errors):
-                ratio = max(ratio, sensitivity.ratio(step.end, errors, since))
-        if not pace.accepts(ratio):
+                ratios = [state_ratio(errors, sizes_of(y, step.end), *settings[:2]).item()]
+            if ratios[0] <= 1 and has_derivative(errors):
+                ratios += sensitivity.ratios(step.end, errors, since)
+        if not pace.accepts(*ratios):
             continue
+        sensitivity.accept()
         if (reached := int(np.searchsorted(sign * times, sign * pace.t, "right"))) > served:
             fractions = (offsets[served:reached] - t) / h
             ends = zip(y, rates, step.end, step.last, step.bulges())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorad._autodiff.arguments import Inputs, zeros_like
-from tensorad._autodiff.forward import Tangents, carry
+from tensorad._autodiff.forward import Carried, Tangents, carry
 from tensorad._autodiff.graph import Graph
 from tensorad._backend.protocol import Array, Backend
 from tensorad._compiler.building import build
@@ -21,16 +21,18 @@ from tensorad._compiler.tape import Tape
 from tensorad._core.handle import ARRAY
 from tensorad._core.mode import switch
 from tensorad._core.tensor import Tensor, wrap
-from tensorad._ops.elementwise import maximum
-from tensorad._ops.families import stacked
-from tensorad.integrate._dopri import Step, in_dtype, interpolate, worst_ratio
+from tensorad._ops.creation import convert, stop_gradient
+from tensorad._ops.elementwise import where
+from tensorad._ops.families import filled, stacked
+from tensorad._ops.pointwise import real_of
+from tensorad.integrate._control import derivative_ratios, sizes_of, state_ratio
+from tensorad.integrate._dopri import Step, interpolate
 from tensorad.integrate._equation import Parts
 
 Rates = Callable[[Parts, Tensor, Parts], Parts]
 """`rates(y, t, inputs)`, where `t` is in float64."""
 
 _ALONE = switch(grad=False, readers=(), in_transform=False, raw=False, oldest=0, batches=())
-_FLOOR = 1e-3  # a cotangent this much smaller than the largest may be only rounding error
 
 
 def replaced(values: Sequence[Tensor], places: Sequence[int], new: Sequence[Tensor]) -> Parts:
@@ -42,6 +44,12 @@ def replaced(values: Sequence[Tensor], places: Sequence[int], new: Sequence[Tens
 def or_zeros(parts: Sequence[Tensor | None], like: Sequence[Tensor]) -> Parts:
     """Return `parts` with zeros in place of None."""
     return [zeros_like(model) if part is None else part for part, model in zip(parts, like)]
+
+
+def probe_like(part: Tensor) -> Tensor:
+    """Return fixed weights near 1 that all differ, so that nothing cancels in a sum with them."""
+    weights = np.random.default_rng(0).uniform(0.5, 1.5, part.shape)
+    return convert("odeint", weights, part.dtype, part._backend)
 
 
 class Kernel:
@@ -87,15 +95,15 @@ class Kernel:
 
 
 class System:
-    """The rates of a state with `count` parts.
+    """The rates of a state with `count` parts, of which those after `primals` are tangents.
 
     A *block* is a part at the end of a step, its rate there and its bulge in that step, stacked.
     """
 
-    def __init__(self, rates: Rates, count: int, backend: Backend) -> None:
-        self.rates, self.count, self.backend = rates, count, backend
-        self.step = Kernel(partial(_step, rates, count), backend)
-        """From `[t, h, rtol, atol]`, the blocks and the inputs to the error and the new blocks."""
+    def __init__(self, rates: Rates, count: int, primals: int, backend: Backend) -> None:
+        self.rates, self.count, self.primals, self.backend = rates, count, primals, backend
+        self.step = Kernel(partial(_step, rates, count, primals), backend)
+        """From `[t, h, rtol, atol, tolerance]`, the blocks and the inputs, to errors and blocks."""
         self._adjoints: dict[tuple[int, ...], Kernel] = {}
         self._tangents: dict[tuple[int, ...], System] = {}
 
@@ -110,17 +118,26 @@ class System:
         return self._adjoints.setdefault(wanted, Kernel(step, self.backend))
 
     def with_tangents(self, moving: tuple[int, ...]) -> System:
-        """Return the system with the tangents of its parts, and of the `moving` inputs, added."""
+        """Return the system with the tangents of its parts, and of the `moving` inputs, added.
+
+        Its last part is a sensor, which sums the rates' slope in a direction that has all of those
+        inputs. A tangent in one entry of a schedule is a pulse, which long steps would miss. The
+        sensor feels each such pulse, and keeps the steps short enough.
+        """
         rates = partial(_with_tangents, self.rates, self.count, moving)
-        return self._tangents.setdefault(moving, System(rates, 2 * self.count, self.backend))
+        system = System(rates, 2 * self.count + 1, self.primals, self.backend)
+        return self._tangents.setdefault(moving, system)
 
 
-def _step(rates: Rates, count: int, clock: Tensor, *rest: Tensor) -> Parts:
-    (t, h, rtol, atol), blocks, inputs = clock, rest[:count], list(rest[count:])
+def _step(rates: Rates, count: int, primals: int, clock: Tensor, *rest: Tensor) -> Parts:
+    (t, h, rtol, atol, tolerance), blocks, inputs = clock, rest[:count], list(rest[count:])
     y, first = ([block[row] for block in blocks] for row in range(2))
     step = Step(lambda y, t: rates(y, t, inputs), y, first, t, h)
-    ends = map(stacked, zip(step.end, step.last, step.bulges()))
-    return [step.ratio(step.errors(), rtol, atol), *ends]
+    errors, sizes = step.errors(), sizes_of(y, step.end)
+    ratios = [state_ratio(errors[:primals], sizes[:primals], rtol, atol)]
+    if count > primals:
+        ratios += derivative_ratios(errors[primals:], sizes[primals:], tolerance)
+    return [stacked(ratios), *map(stacked, zip(step.end, step.last, step.bulges()))]
 
 
 def _varied(
@@ -137,10 +154,19 @@ def _varied(
 def _with_tangents(
     rates: Rates, count: int, moving: tuple[int, ...], y: Parts, t: Tensor, inputs: Parts
 ) -> Parts:
-    own = len(inputs) - len(moving)
-    call = _varied(rates, y[:count], t, inputs[:own], moving)
-    carried = carry("odeint", Tangents(), *call, y[count:] + inputs[own:], kinds="fc")
-    return carried.values + or_zeros(carried.marks, carried.values)
+    own, y, tangents = inputs[: len(inputs) - len(moving)], y[:count], y[count:-1]
+
+    def pushed(directions: Sequence[Tensor | None]) -> Carried:
+        call = _varied(rates, y, t, own, moving)
+        return carry("odeint", Tangents(), *call, directions, kinds="fc")
+
+    carried, sensed = pushed(tangents + inputs[len(own) :]), filled(0, (), t)
+    if sum(own[at].size for at in moving) > 1:
+        generic = [probe_like(own[at]) * where(own[at] == 0, 1, own[at]) for at in moving]
+        for slope in pushed([*[None] * count, *generic]).marks:
+            if slope is not None:
+                sensed = sensed + real_of(probe_like(slope) * slope).sum()
+    return [*carried.values, *or_zeros(carried.marks, carried.values), stop_gradient(sensed)]
 
 
 def _adjoint_step(
@@ -157,7 +183,5 @@ def _adjoint_step(
         return [-part for part in or_zeros(graph.pull(cotangents[:count], True), cotangents)]
 
     step = Step(pulled, state, pulled(state, t), t, h)
-    sizes = [maximum(abs(a), abs(b)).max(initial=0) for a, b in zip(state, step.end)]
-    floor = _FLOOR * reduce(maximum, sizes)
-    scales = [in_dtype(tolerance * (size + floor), size) for size in sizes]
-    return [worst_ratio(step.errors(), scales), *step.end]
+    ratios = derivative_ratios(step.errors(), sizes_of(state, step.end), tolerance)
+    return [stacked(ratios), *step.end]

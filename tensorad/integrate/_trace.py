@@ -91,8 +91,11 @@ class Program(NamedTuple):
 class _Tracer(Reader):
     """Marks each value with a slot. A tensor that has no mark comes from outside."""
 
-    def __init__(self) -> None:
+    def __init__(self, last: _Tracer | None) -> None:
         self.refusal: str | None = None
+        self.varying: set[int] = set()
+        """The slots that depend on the state or the time."""
+        self._last = last
         self._start, self._slots = next_serial(), count()
         self._lines: list[tuple[Op, list[Any], dict[str, Any], list[int]]] = []
         self._inputs: dict[int, Any] = {}
@@ -112,6 +115,8 @@ class _Tracer(Reader):
             return tensor._marks[self]
         if tensor._node is not None and tensor._node.serial > self._start:
             self.refuse("it uses a tensor that another thread has computed")
+        if self._last is not None and (tensor._marks or {}).get(self._last) in self._last.varying:
+            self.refuse("it uses a tensor that it has kept from its last call")
         slot = self.mark(tensor)
         self._inputs[slot] = self._outside[slot] = tensor
         return slot
@@ -150,7 +155,10 @@ class _Tracer(Reader):
         elif is_strict():
             self.refuse("np.errstate makes floating-point errors raise")
         sources = [self._operand(op, operands, at) for at in range(len(operands))]
-        self._lines.append((op, sources, params, list(map(self.mark, results))))
+        is_varying = any(self._slot(x) in self.varying for x in operands if isinstance(x, Tensor))
+        self._lines.append((op, sources, params, made := list(map(self.mark, results))))
+        if is_varying:
+            self.varying.update(made)
 
     def created(self, tensor: Tensor) -> None:
         held = wrap(tensor._array, tensor._backend)  # the function may go on to write the tensor
@@ -225,12 +233,11 @@ class _Tracer(Reader):
         return Program(tuple(lines), ends, specs, backend), tensors
 
 
-def _trace_once(equation: Equation, given: Parts) -> tuple[Program, Parts]:
-    tracer, results = _Tracer(), list[int]()
+def _trace_once(tracer: _Tracer, equation: Equation, given: Parts) -> tuple[Program, Parts]:
+    results: list[int] = []
 
     def call(arguments: Parts) -> Parts:
-        for argument in arguments:
-            tracer.mark(argument)
+        tracer.varying.update(map(tracer.mark, arguments))
         with switch(readers=(*current_mode().readers, tracer)):
             rates = equation.rates(arguments[:-1], arguments[-1])
             if any(rate._batch() for rate in rates):
@@ -249,7 +256,7 @@ def _trace_once(equation: Equation, given: Parts) -> tuple[Program, Parts]:
             raise Untraceable(tracer.refusal)
         return tracer.program(given, results, equation.backend)
     finally:
-        vars(tracer).clear()  # a mark that is left somewhere then holds nothing
+        tracer.__dict__ = {"varying": tracer.varying}  # so a mark that is left holds no tensor
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
@@ -266,9 +273,9 @@ def trace(equation: Equation) -> tuple[Program, Parts]:
     """
     given = [*equation.start, cast(equation.times[0], equation.time_dtype)]
     given = list(map(stop_gradient, given))
-    last, last_inputs = _trace_once(equation, given)
+    last, last_inputs = _trace_once(tracer := _Tracer(None), equation, given)
     for _ in range(2):
-        program, inputs = _trace_once(equation, given)
+        program, inputs = _trace_once(tracer := _Tracer(tracer), equation, given)
         if program == last and all(map(_is_same, inputs, last_inputs)):
             return program, inputs
         last, last_inputs = program, inputs

@@ -142,6 +142,65 @@ def test_the_scale_of_the_loss_does_not_change_the_accuracy(scale):
     assert_allclose(slope.item(), scale * np.exp(-5), rtol=1e-5)
 
 
+SLOPES = [ta.grad, lambda f: ta.jacobian(f, mode="forward")]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, branching])
+@pytest.mark.parametrize("slope", SLOPES)
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_the_units_of_a_parameter_do_not_change_the_accuracy(wrap, slope, unit):
+    def last(p):
+        return odeint(wrap(lambda y, t: p[0] / unit * ta.sin(9 * t) + p[1] - y), 0.0, [0, 2])[1]
+
+    expected = [(np.sin(18) - 9 * np.cos(18) + 9 * np.exp(-2)) / 82 / unit, 1 - np.exp(-2)]
+    assert_allclose(slope(last)(np.zeros(2)).numpy(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, branching])
+def test_a_tiny_tangent_is_as_accurate_as_any(wrap):
+    def last(angle):
+        return odeint(wrap(lambda y, t: [y[1], -ta.sin(y[0])]), [angle, 0.0], [0, 6])[1, 0]
+
+    assert_allclose(ta.jvp(last, (0.0,), (1e-15,))[1].item(), 1e-15 * np.cos(6), rtol=1e-5)
+
+
+@pytest.mark.parametrize("slope", SLOPES)
+def test_each_piece_of_a_constant_schedule_has_its_slope(slope):
+    def last(u):
+        return odeint(lambda y, t: u[ta.minimum(t.astype(int), 9)] - y / 4, 4.0, [0, 10], **TIGHT)[
+            1
+        ]
+
+    assert_allclose(slope(last)(np.ones(10)), 4 * np.diff(np.exp(np.arange(-10, 1) / 4)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, branching])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_gradient_that_is_only_rounding_error_does_not_stall_the_solver(wrap, dtype):
+    def last(k, shift):
+        def f(y, t):
+            return -k * y * ta.special.softmax(ta.stack([y, 2 * y, y * y]) + shift)[:2].sum()
+
+        return odeint(wrap(f), dtype(1), [0, 1], rtol=1e-5, max_steps=400)[1]
+
+    def plain(k):
+        return by_scipy(
+            lambda y, t: -k * y / (1 + 1 / (np.exp(y - y * y) + np.exp(2 * y - y * y))), [1], [0, 1]
+        )[1]
+
+    found = ta.grad(last, (0, 1))(dtype(1), dtype(0.3))
+    assert_allclose(
+        ta.stack(found), [differences(lambda k: plain(k[0]), np.ones(1)).item(), 0], atol=1e-5
+    )
+
+
+def test_a_tolerance_below_the_dtypes_rounding_is_met_as_far_as_it_can_be(adaptive):
+    def last(k):
+        return adaptive(lambda y, t: -k * y, np.float32(1), [0, 1], rtol=1e-9, max_steps=300)[1]
+
+    assert_allclose(ta.grad(last)(1.0).item(), -1 / np.e, rtol=1e-5)
+
+
 def test_a_strongly_damped_system_has_a_stable_gradient():
     def last(k):
         return odeint(lambda y, t: k * (ta.sin(t) - y), 5.0, [0, 3])[1]

@@ -91,6 +91,17 @@ def test_a_function_without_a_program_runs_op_by_op(f, expected, reason):
     assert any(reason in each for each in odeint.stats.reasons)
 
 
+def test_a_tensor_that_f_keeps_between_calls_is_not_taken_for_a_constant():
+    guesses = [ta.tensor(1.0)]
+
+    def root(y, t):
+        for _ in range(3):  # Newton's method, from the last call's answer
+            guesses[0] = (guesses[0] + y / guesses[0]) / 2
+        return guesses[0]
+
+    assert odeint(root, 1.0, [0, 10])[1].item() == pytest.approx(36, rel=1e-4)
+
+
 def test_work_in_another_thread_is_not_taken_for_a_constant():
     with ThreadPoolExecutor(1) as pool:
         found = odeint(lambda y, t: pool.submit(lambda: -y).result(), 1.0, [0, 1])

@@ -79,9 +79,14 @@ def test_float32_stays_float32_in_f():
         return -t * y
 
     for options in ({}, {"method": "rk4", "step_size": 0.05}):
-        found = odeint(f, np.ones(2, np.float32), ta.tensor([0.0, 2.0]), **options)
+        found = odeint(f, np.ones(2, np.float32), ta.tensor([0, 2], ta.float32), **options)
         assert found.dtype == np.float32
         assert_allclose(found.numpy()[1], np.exp(-2), rtol=1e-5)
+
+
+def test_a_float32_state_does_not_round_the_times(solve):
+    found = solve(lambda y, t: ta.cos(t - 1.7e9), np.float32(0), [1.7e9, 1.7e9 + 1])
+    assert found.dtype == np.float32 and found[1].item() == pytest.approx(np.sin(1), rel=1e-5)
 
 
 def test_f_may_write_its_state_and_reuse_a_workspace(solve):
@@ -149,8 +154,8 @@ def test_a_nan_from_f_raises_where_it_begins(adaptive):
 def test_rk4_raises_when_it_diverges_or_has_too_many_steps():
     with pytest.raises(RuntimeError, match=r"t = 0.5, but the state at 2 is not finite"):
         odeint(lambda y, t: y * y, 1.0, [0, 0.5, 2], method="rk4", step_size=0.05)
-    with pytest.raises(RuntimeError, match="takes 1,000,000 steps"):
-        odeint(decay, 1.0, [0, 1], method="rk4", step_size=1e-6)
+    with pytest.raises(RuntimeError, match="more than max_steps=100,000"):
+        odeint(decay, 1.0, [0, 1], method="rk4", step_size=1e-320)
 
 
 def test_an_error_in_the_middle_of_a_solve_is_the_users():
