@@ -6,6 +6,7 @@ u = 0 at both ends. The network sees only that. The reference is the Cole-Hopf s
 
 import command_line
 import numpy as np
+from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 from scipy.special import softmax
 from scipy.stats import qmc
@@ -43,9 +44,8 @@ def residual(model, x, t):
 def train(points, adam_steps, lbfgs_rounds, seed):
     ta.random.seed(seed)
     model = Solution()
-    x, t = ta.tensor(qmc.LatinHypercube(2, seed=seed).random(points).T, dtype=ta.float32)
+    x, t = ta.tensor(qmc.LatinHypercube(2, seed=seed).random(points).T)
     x = 2 * x - 1
-    x = x * (1 + 2 * x**2) / 3  # more of them in the middle, where the wave steepens
 
     @ta.compile
     def closure():
@@ -58,8 +58,11 @@ def train(points, adam_steps, lbfgs_rounds, seed):
     for _ in trange(adam_steps, desc=f"Adam on {ta.current_device()}"):
         adam.step(closure)
     lbfgs = optim.LBFGS(model.parameters(), max_iter=100, line_search_fn="strong_wolfe")
-    for _ in (bar := trange(lbfgs_rounds, desc="L-BFGS", unit_scale=100)):
-        bar.set_postfix(residual=f"{lbfgs.step(closure).item() / points:.1e}")
+    # float32 is faster, but in the end its rounding stalls the line search.
+    for dtype, rounds in zip(("float32", "float64"), lbfgs_rounds):
+        model.to(dtype=dtype)
+        for _ in (bar := trange(rounds, desc=f"L-BFGS in {dtype}", unit_scale=100)):
+            bar.set_postfix(residual=f"{lbfgs.step(closure).item() / points:.1e}")
     print(f"gradients: {closure.stats.recordings} recorded, {closure.stats.replays} replayed")
     return model
 
@@ -76,12 +79,12 @@ def plot(x, t, found, exact, path):
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     for axes, field, title in ((left, found, "u"), (middle, found - exact, "error")):
-        figure.colorbar(axes.pcolormesh(t, x, field, cmap="RdBu_r"))
+        figure.colorbar(axes.pcolormesh(t, x, field, cmap="RdBu_r", norm=CenteredNorm()))
         axes.set(xlabel="t", ylabel="x", title=title)
     for row in (25, 50, 99):
         right.plot(x[row], exact[row], color="lightgrey", linewidth=4)
         right.plot(x[row], found[row], linewidth=1, label=f"t = {t[row, 0]:.2f}")
-    right.set(xlabel="x", title="u, over the exact solution in grey")
+    right.set(xlabel="x", title="u; exact in grey")
     right.legend()
     figure.savefig(path, dpi=120)
 
@@ -91,7 +94,7 @@ def main():
     args = command_line.parser(__doc__, "burgers_pinn.png", quick).parse_args()
     x, t = np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 1, 100))
     with args.device:
-        model = train(*(4_000, 100, 6) if args.quick else (10_000, 1_000, 50), args.seed)
+        model = train(*(4_000, 100, [6]) if args.quick else (10_000, 1_000, [35, 35]), args.seed)
         with ta.no_grad():
             found = model(ta.tensor(x), ta.tensor(t)).numpy()
     exact = cole_hopf(x, t)
