@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import tensorad as ta
 from docs.public_names import MODULES, entries, public_bases, results
 from tensorad._core.registry import FUNCTIONS
 from tensorad._interop.keywords import Ufunc
@@ -73,7 +74,7 @@ def own_doc(value):
     """Return a docstring, unless it is one that Python has made up."""
     if not (callable(value) or isinstance(value, property)):
         return ""
-    text = inspect.getdoc(value) or ""
+    text = inspect.cleandoc(value.__doc__ or "")
     return "" if text.startswith(f"{getattr(value, '__name__', None)}(") else markdown(text)
 
 
@@ -90,6 +91,8 @@ def section(entry, aliases):
     parts.append(own_doc(value))
     members = []
     for member in entry.members:
+        if member.name == "extra_repr" and value is not ta.nn.Module:
+            continue
         text = own_doc(member.value).replace("\n\n", "\n").replace("\n", "\n  ")
         if text or f"`{member.name}`" not in parts[-1]:
             members.append(f"- `.{member.name}{member.form}`{text and f': {text}'}")

@@ -206,7 +206,7 @@ class DataLoader:
 
     def _faults(self, state: Mapping[str, Any]) -> list[str]:
         """Return every way in which `state` does not fit this loader."""
-        settings = self._settings()
+        settings, state = {"world_size": 1} | self._settings(), {"world_size": 1, **state}
         keys = [*settings, "batches_done", "order"]
         faults = [f"{key} is missing" for key in keys if key not in state]
         faults += [f"{key} is not part of a loader's state" for key in state if key not in keys]

@@ -127,7 +127,10 @@ class Generator:
         return state if self._salt is None else state ^ self._salt
 
     def seed(self, seed: Any = None) -> None:
-        """Restart the stream from an integer, or from the system's entropy."""
+        """Restart the stream from an integer, or from the system's entropy.
+
+        Under `ta.distributed`, `ta.random.seed` gives each rank another stream.
+        """
         if seed is None:
             for reader in current_mode().readers:
                 reader.escaped(self._state, "a seed from the system")

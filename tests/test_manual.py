@@ -13,7 +13,11 @@ from tests.distributed.launch import finished
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md"]
-SELF_CONTAINED = {"README.md", "tutorial.md"}  # the others take two imports as given
+SELF_CONTAINED = {
+    "README.md",
+    "tutorial.md",
+    "distributed.md",
+}  # the others take two imports as given
 
 
 def each(pages):
@@ -78,7 +82,7 @@ def test_python_runs_and_prints_what_it_says(page, capsys, monkeypatch):
 def test_the_parallel_program_runs_on_two_ranks():
     text = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert finished("-c", f"import numpy as np, tensorad as ta\n{code}") == (0, "True\n")
+    assert finished("-c", code) == (0, "True\n")
 
 
 @each(PAGES)

@@ -70,14 +70,15 @@ def _operand(name: str, t: Any) -> Tensor:
     else:
         kind = "float" if isinstance(t, Tensor) else type(t).__name__
         raise TypeError(
-            f"{name}: got a {kind}, but works in place on a tensor or an array. Pass ta.tensor(x)."
+            f"{name}: got type {kind}, but works in place on a tensor or an array. Pass "
+            "ta.tensor(x)."
         )
     if is_read_only:
         raise ValueError(f"{name}: works in place, but this is read-only. Pass a .copy().")
     if current_mode().grad and not root_of(tensor)._is_leaf() and would_lose_derivative(tensor):
         raise RuntimeError(
             f"{name}: no derivative flows between ranks, but this tensor can still be "
-            "differentiated. Pass its .detach(), or call backward() first."
+            f"differentiated. Call backward() first, or use the result of {name}(t.detach())."
         )
     return tensor
 

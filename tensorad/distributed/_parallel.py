@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 from zlib import crc32
 
 import numpy as np
 
+from tensorad._backend.cpu import CPU
 from tensorad._core.handle import ARRAY
 from tensorad._core.mode import no_grad
 from tensorad._core.registry import AFTER_BACKWARD
@@ -50,18 +53,43 @@ def _travel(cargo: str, bucket: Named, flat: Tensor, how: str | int) -> tuple[li
     return pieces, flat[start:]
 
 
+def _is_fixed(tensor: Tensor) -> bool:
+    return tensor._view is not None and tensor._view.refuses_writes
+
+
+def _compare_the_rest(module: Module) -> None:
+    """Warn if the ranks differ in tensors that they do not copy, as random features would."""
+    copied = {id(x) for x in (*module.parameters(), *module.buffers()) if not _is_fixed(x)}
+    names, digest = [], 0
+    for prefix, owner in module._walk():
+        for name, tensor in owner._attributes(Tensor):
+            if id(tensor) not in copied:
+                names.append(prefix + name)
+                digest = crc32(tensor.numpy().tobytes(), digest)
+    bounds = exchanged(_NAME, constant(np.array([digest, -digest]), CPU), "max", "a digest")
+    if bounds.sum().item():
+        warnings.warn(
+            f"{_NAME}: the ranks differ in {' or '.join(names) or 'a tensor'}, which is not copied "
+            "from rank 0. If it is part of the model, add it with register_buffer.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 class _Replica:
     """What ends a `backward` that reaches a module. It lasts as long as the module does."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = ref(module)
+    def __init__(self, module: Module, title: str) -> None:
+        self._module, self._title = ref(module), title
         self.most_bytes, self.broadcasts_buffers = 0.0, True
 
     def copy_first_rank(self, cargo: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
         with no_grad():
-            for bucket in _buckets(tensors, self.most_bytes):
+            for bucket in _buckets([p for p in tensors if not _is_fixed(p[1])], self.most_bytes):
                 flat = concatenate([tensor for _, tensor in bucket], axis=None)
-                for (_, tensor), piece in zip(bucket, _travel(cargo, bucket, flat, 0)[0]):
+                for (_, tensor), piece in zip(
+                    bucket, _travel(f"{cargo} of {self._title}", bucket, flat, 0)[0]
+                ):
                     tensor.data = piece
 
     def __call__(self, leaves: list[Tensor], create_graph: bool) -> None:
@@ -89,7 +117,7 @@ class _Replica:
         votes = np.array([grad is not None for grad in grads], parameters[0].dtype)
         flat = concatenate([*parts, constant(votes, parameters[0]._backend)], axis=None)
         flat = cast(flat, np.result_type(flat.dtype, np.float32))  # float16's sum may overflow
-        sums, tally = _travel("gradients", bucket, flat, "sum")
+        sums, tally = _travel(f"gradients of {self._title}", bucket, flat, "sum")
         for at, (parameter, grad, total) in enumerate(zip(parameters, grads, sums)):
             mean = cast(total / world_size(), parameter.dtype)  # which fuses with the optimizer
             if grad is not None:
@@ -99,13 +127,15 @@ class _Replica:
 
 
 _replicas: WeakKeyDictionary[Module, _Replica] = WeakKeyDictionary()
+_wrapped, _copied = count(1), count(1)  # these tell apart models of one architecture
 
 
 class DistributedDataParallel(Module):
     """Makes a module one of several copies, one on each rank, that train as one.
 
     It gives the module the parameters and buffers of rank 0. From then on, a `backward()` that
-    reaches the module ends by averaging its gradients over the ranks, so all must make it.
+    reaches the module ends by averaging its gradients over the ranks, so all must make it. That
+    holds whether the wrapper or the module itself was called.
 
     Parameters
     ----------
@@ -136,29 +166,32 @@ class DistributedDataParallel(Module):
         broadcast_buffers: bool = True,
         bucket_cap_mb: float = 25,
         find_unused_parameters: bool = False,
+        **unsupported: Any,
     ) -> None:
         super().__init__()
         refuse_unsupported(_NAME, device_ids=(device_ids, None))
+        refuse_unsupported(_NAME, **dict.fromkeys(unsupported, (True, None)))
         if not isinstance(module, Module):
             raise TypeError(f"{_NAME}: got a {type(module).__name__}, expected a Module.")
         if not bucket_cap_mb > 0:
             raise ValueError(f"{_NAME}: bucket_cap_mb is {bucket_cap_mb}, but must be positive.")
         self.module, self._options = module, (bucket_cap_mb * 2**20, bool(broadcast_buffers))
-        if (replica := self._register()) is not None:
+        if (replica := self._register(f"model {next(_wrapped)}")) is not None:
             state = [*module.named_parameters(), *module.named_buffers()]
             replica.copy_first_rank("parameters and buffers", state)
+            _compare_the_rest(module)
 
-    def _register(self) -> _Replica | None:
+    def _register(self, title: str) -> _Replica | None:
         if shared_world(_NAME) is None:
             return None
-        replica = _replicas.setdefault(self.module, _Replica(self.module))
+        replica = _replicas.setdefault(self.module, _Replica(self.module, title))
         replica.most_bytes, replica.broadcasts_buffers = self._options
         AFTER_BACKWARD.setdefault(replica, 0)
         return replica
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._register()
+        self._register(f"copy {next(_copied)}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module."""

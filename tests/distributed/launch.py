@@ -59,7 +59,7 @@ if __name__ == "__main__":
 
     import tensorad as ta
 
-    warnings.simplefilter("error", ta.CompileWarning)
+    warnings.simplefilter("error")
     ta.distributed.init()
     module = importlib.import_module(f"tests.distributed.{sys.argv[1]}")
     checks = [check for name, check in vars(module).items() if name.startswith("check_")]

@@ -121,5 +121,5 @@ def check_each_rank_resumes_from_the_first_ranks_state():
     state = gathered(first.state_dict())[0]
     second.load_state_dict(state)
     assert [batch.tolist() for batch in second] == [batch.tolist() for batch in rest]
-    with pytest.raises(ValueError, match="world_size"):
+    with pytest.raises(ValueError, match=f"world_size is {SIZE} in the state, but 1"):
         ta.data.DataLoader(np.arange(24), 2, True).load_state_dict(state)

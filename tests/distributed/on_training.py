@@ -178,3 +178,23 @@ def check_what_cannot_be_averaged_raises():
     model = DistributedDataParallel(nn.Linear(1, 1))
     with pytest.raises(RuntimeError, match="create_graph"):
         model(ta.ones(1)).backward(create_graph=True)
+
+
+def check_two_models_of_one_architecture_are_not_averaged_together():
+    first = DistributedDataParallel(nn.Linear(1, 1))
+    for heads in (
+        [first, DistributedDataParallel(nn.Linear(1, 1))],
+        copy.deepcopy([first, copy.deepcopy(first)]),
+    ):
+        with pytest.raises(RuntimeError, match=r"rank 0 calls .* but rank 1 calls"):
+            heads[RANK](ta.ones(1)).backward()
+
+
+def check_a_tensor_that_is_not_copied_must_agree():
+    model = nn.Linear(1, 1)
+    model.register_buffer("grid", ta.broadcast_to(ta.arange(2), (3, 2)))
+    model.scale = ta.ones(2)
+    DistributedDataParallel(model)(ta.ones(1)).backward()
+    model.features = ta.random.normal(size=2)
+    with pytest.warns(RuntimeWarning, match="differ in grid or scale or features"):
+        DistributedDataParallel(model)

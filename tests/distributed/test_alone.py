@@ -82,8 +82,8 @@ def test_each_rank_takes_its_share_of_the_cores(own, others, quota, expected, mo
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: all_reduce(1.0), TypeError, "got a float"),
-        (lambda: ta.compile(all_reduce)(1.0), TypeError, "got a float"),
+        (lambda: all_reduce(1.0), TypeError, "got type float"),
+        (lambda: ta.compile(all_reduce)(1.0), TypeError, "got type float"),
         (lambda: all_reduce(ta.ones(1), "avg"), ValueError, "one of sum, prod, mean"),
         (lambda: all_reduce(ta.arange(2), "mean"), TypeError, "int64 cannot hold a mean"),
         (lambda: all_reduce(ta.ones(1) > 0), TypeError, "bool cannot hold a sum"),
@@ -93,6 +93,7 @@ def test_each_rank_takes_its_share_of_the_cores(own, others, quota, expected, mo
         (lambda: broadcast(ta.ones(1), "0"), TypeError, "expected a rank"),
         (lambda: DistributedDataParallel(ta.sin), TypeError, "expected a Module"),
         (lambda: DistributedDataParallel(nn.Tanh(), [0]), NotImplementedError, "device_ids"),
+        (lambda: DistributedDataParallel(nn.Tanh(), static_graph=1), NotImplementedError, "static"),
         (lambda: DistributedDataParallel(nn.Tanh(), bucket_cap_mb=0), ValueError, "positive"),
     ],
 )
