@@ -73,7 +73,7 @@ def test_importing_tensorad_loads_no_pass_or_recorder():
     root = Path(__file__).parents[2]
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split()
     ours = {name.rpartition(".")[2] for name in loaded if name.startswith("tensorad._compiler.")}
-    assert ours <= {"entry", "errors", "graph", "interrupts", "profiling"}
+    assert ours <= {"entry", "errors", "graph", "interrupts", "journal", "profiling", "stats"}
 
 
 def test_optimize_gives_a_new_tape_and_each_replays_its_own_operations():

@@ -41,6 +41,7 @@ def real_cuda():
         ta.device("cuda")
     except ta.DeviceError as error:
         pytest.skip(f"needs a GPU ({str(error).removeprefix('device: ').partition('. ')[0]})")
+    assert sys.modules["cupy"].ndarray is not standin.arrays.ndarray, "the stand-in is no GPU"
 
 
 @pytest.fixture(
