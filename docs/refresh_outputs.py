@@ -24,7 +24,6 @@ def without_times(output):
 def refreshed(page):
     """Return the text of a page, with what its code prints now."""
     names = {}
-    exec("import numpy as np, tensorad as ta", names)
 
     def refresh(block):
         with redirect_stdout(io.StringIO()) as stream:

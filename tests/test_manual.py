@@ -13,11 +13,6 @@ from tests.distributed.launch import finished
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md"]
-SELF_CONTAINED = {
-    "README.md",
-    "tutorial.md",
-    "distributed.md",
-}  # the others take two imports as given
 
 
 def each(pages):
@@ -70,8 +65,6 @@ def test_python_runs_and_prints_what_it_says(page, capsys, monkeypatch):
     if "distributed.init(" in "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
         monkeypatch.setattr(distributed, "init", lambda: None)  # the next test has real ranks
     names = {}
-    if page.name not in SELF_CONTAINED:
-        exec("import numpy as np, tensorad as ta", names)
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
         printed = capsys.readouterr().out
